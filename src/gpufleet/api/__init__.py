@@ -1,0 +1,1 @@
+"""Resource types and well-known names. No I/O."""

@@ -1,0 +1,1 @@
+"""Commands. They wire things together, import lazily and hold no rules."""

@@ -1,0 +1,43 @@
+"""The options and output formats that commands share."""
+
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+class Format(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+    YAML = "yaml"
+
+
+Output = Annotated[Format, typer.Option("--output", "-o", case_sensitive=False, help="How to print the result.")]
+Kubeconfig = Annotated[Path | None, typer.Option(help="The kubeconfig file. Default: $KUBECONFIG or ~/.kube/config.")]
+Context = Annotated[str | None, typer.Option(help="The kubeconfig context. Default: the current one.")]
+
+
+def report(result: object, output: Format, as_table: Callable[[], None]) -> None:
+    import msgspec
+
+    if output is Format.JSON:
+        sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(result)) + b"\n")
+    elif output is Format.YAML:
+        sys.stdout.buffer.write(msgspec.yaml.encode(result))
+    else:
+        as_table()
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Aligned columns, as kubectl prints them. Control characters in cells never reach the terminal."""
+    lines = [list(headers), *([printable(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def printable(text: str) -> str:
+    return text if text.isprintable() else "".join(char if char.isprintable() else " " for char in text)

@@ -1,0 +1,1 @@
+"""Vendors' hardware and its faults."""

@@ -1,0 +1,1 @@
+"""The Kubernetes runtime: client, caches, work queues, election, and what every process serves."""

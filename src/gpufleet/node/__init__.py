@@ -1,0 +1,1 @@
+"""The process on every node: inventory, health, and the DRA driver for local GPUs."""
