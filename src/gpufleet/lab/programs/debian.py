@@ -1,0 +1,109 @@
+"""Packages from the host's apt mirror, unpacked into the cache. Nothing is installed on the host."""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from gpufleet.api.errors import FleetError
+from gpufleet.lab.programs.cache import announce, cached
+
+PACKAGES = ("busybox-static", "iproute2", "nftables")
+PROGRAMS = ("busybox", "containerd", "ip", "nft")
+# Debian 12's containerd has no CDI. Debian 13's has, and runs on 12.
+CONTAINERD_RELEASE = {"bookworm": "trixie"}
+WAY_OUT = (
+    "Real nodes need containerd 1.7 or later, a static busybox, ip and nft. "
+    "Put them on PATH, or use --simulated, which needs none of them."
+)
+
+
+def unpacked() -> Path:
+    """A directory whose `run/` holds each of PROGRAMS."""
+    return cached("debian", [*PACKAGES, platform.freedesktop_os_release().get("VERSION_CODENAME", "")], _fill)
+
+
+def _fill(root: Path) -> None:
+    if not shutil.which("apt-get"):
+        raise FleetError(f"this host has no apt-get to fetch programs with. {WAY_OUT}")
+    announce(f"Fetching containerd, {', '.join(PACKAGES)} from this host's apt mirror (once; nothing is installed)")
+    with tempfile.TemporaryDirectory(dir=root) as scratch:
+        for archive in _download(Path(scratch)):
+            _run("dpkg-deb", "--extract", str(archive), str(root))
+    (root / "run").mkdir()
+    for name in PROGRAMS:
+        _expose(root, name)
+
+
+def _download(scratch: Path) -> list[Path]:
+    system = platform.freedesktop_os_release()
+    release = system.get("VERSION_CODENAME", "")
+    newer = CONTAINERD_RELEASE.get(release)
+    mirror = _mirror(release)
+    suites, components = [release], "main"
+    if newer:
+        suites.append(newer)
+    if system["ID"] == "ubuntu":
+        suites, components = [release, f"{release}-updates"], "main universe"
+    keyring = f"/usr/share/keyrings/{system['ID']}-archive-keyring.gpg"
+    (scratch / "sources.list").write_text(
+        "".join(f"deb [signed-by={keyring}] {mirror} {suite} {components}\n" for suite in suites)
+    )
+    for directory in ("lists/partial", "archives/partial", "empty"):
+        (scratch / directory).mkdir(parents=True)
+    # The host's own hooks would tidy the host's own cache.
+    (scratch / "apt.conf").write_text(f"""
+        #clear APT::Update::Pre-Invoke;
+        #clear APT::Update::Post-Invoke;
+        #clear APT::Update::Post-Invoke-Success;
+        Dir::Etc::SourceList "{scratch}/sources.list";
+        Dir::Etc::SourceParts "{scratch}/empty";
+        Dir::State::Lists "{scratch}/lists";
+        Dir::State::extended_states "{scratch}/extended_states";
+        Dir::Cache "{scratch}";
+        Dir::Log "{scratch}";
+        Debug::NoLocking "true";
+        Acquire::Languages "none";
+        APT::Update::Error-Mode "any";
+        APT::Default-Release "{release if newer else ""}";
+        APT::Sandbox::User "root";
+    """)
+    apt = ("apt-get", "--quiet", "--yes", "--config-file", str(scratch / "apt.conf"))
+    _run(*apt, "update")
+    # This also brings whichever of their libraries the host lacks.
+    _run(*apt, "install", "--download-only", "--reinstall", "--no-install-recommends", *_at(release, newer))
+    _run(*apt, "download", f"containerd/{newer}" if newer else "containerd", cwd=scratch / "archives")
+    return sorted((scratch / "archives").glob("*.deb"))
+
+
+def _at(release: str, newer: str | None) -> list[str]:
+    return [f"{package}/{release}" if newer else package for package in PACKAGES]
+
+
+def _mirror(release: str) -> str:
+    targets = _run("apt-get", "indextargets", "--no-release-info", "--format", "$(RELEASE) $(COMPONENT) $(REPO_URI)")
+    for line in targets.splitlines():
+        if line.startswith(f"{release} main "):
+            return line.split()[2]
+    raise FleetError(f"apt has no source for this host's release ({release or 'unknown'}). {WAY_OUT}")
+
+
+def _expose(root: Path, name: str) -> None:
+    program = next(root / at / name for at in ("usr/bin", "bin", "usr/sbin", "sbin") if (root / at / name).is_file())
+    exposed = root / "run" / name
+    if name in ("busybox", "containerd"):
+        exposed.symlink_to(program)
+        return
+    libraries = ":".join(str(root / at / f"{platform.machine()}-linux-gnu") for at in ("usr/lib", "lib"))
+    exposed.write_text(f'#!/bin/sh\nLD_LIBRARY_PATH={shlex.quote(libraries)} exec {shlex.quote(str(program))} "$@"\n')
+    exposed.chmod(0o755)
+
+
+def _run(*argv: str, cwd: Path | None = None) -> str:
+    done = subprocess.run(argv, cwd=cwd, capture_output=True, text=True, env={**os.environ, "LC_ALL": "C"})
+    if done.returncode:
+        raise FleetError(f"{argv[0]} failed:\n{done.stderr.strip()[-1000:]}\n{WAY_OUT}")
+    return done.stdout
