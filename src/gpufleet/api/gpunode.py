@@ -1,0 +1,87 @@
+"""GPUNode: the inventory."""
+
+from typing import Annotated, ClassVar
+
+from msgspec import field
+
+from gpufleet.api.health import Action, Health
+from gpufleet.api.meta import Conditions, Kind, Model, Object, Time, doc
+from gpufleet.api.names import API_VERSION, Vendor
+
+
+class Incident(Model):
+    """One kind of fault at one address, however often it was reported."""
+
+    pci: Annotated[str, doc("The address of the GPU, or of the NVSwitch.")]
+    source: Annotated[str, doc("The section of the fault catalogue: xid, sxid, intel, amd, nvml or inventory.")]
+    code: Annotated[str, doc("The entry in that section, such as 79.")]
+    action: Annotated[Action, doc("The least that cures it. reset, reboot and replace fence the GPU.")]
+    count: Annotated[int, doc("How often it was reported.")]
+    first_seen: Annotated[Time, doc("When the node first saw it.")]
+    last_seen: Annotated[Time, doc("When the node last counted it.")]
+    message: Annotated[str, doc("The kernel's line, or the reading.")]
+    logged: Annotated[bool, doc("True if the kernel logged it, false if only a reading shows it.")] = False
+    cleared_at: Annotated[Time | None, doc("When it ended.")] = None
+    cleared_by: Annotated[str, doc("The evidence that ended it.")] = ""
+
+    @property
+    def title(self) -> str:
+        return f"{self.source} {self.code}"
+
+
+class Partition(Model):
+    """A MIG device."""
+
+    uuid: Annotated[str, doc("Its UUID.")]
+    profile: Annotated[str, doc("Its profile, such as 1g.10gb.")]
+    device: Annotated[str, doc("Its name in ResourceSlices.")]
+
+
+class GPU(Model):
+    """One physical GPU."""
+
+    uuid: Annotated[str, doc("The vendor's UUID or, until one is known, one made from the node's name and address.")]
+    pci: Annotated[str, doc("Its address, such as 0000:9b:00.0.")]
+    vendor: Annotated[Vendor, doc("Who made it.")]
+    device_id: Annotated[str, doc("Its PCI device id, such as 0x2330.")]
+    health: Annotated[Health, doc("Unknown when nothing answers for it.")]
+    reason: Annotated[str, doc("Why it takes no new work. Empty when it does.")] = ""
+    model: Annotated[str, doc("Its product name.")] = ""
+    serial: Annotated[str, doc("Its serial number, where the driver gives one.")] = ""
+    memory_bytes: Annotated[int, doc("Its memory.")] = 0
+    driver: Annotated[str, doc("The kernel driver that is bound to it.")] = ""
+    driver_version: Annotated[str, doc("That driver's version, as the vendor writes it.")] = ""
+    partitions: Annotated[tuple[Partition, ...], doc("Its MIG devices, which are handed out in its place.")] = ()
+
+    def suffers(self, incident: Incident) -> bool:
+        """An NVSwitch joins all of a node's NVIDIA GPUs, so its faults are theirs."""
+        return incident.pci == self.pci or (incident.source == "sxid" and self.vendor is Vendor.NVIDIA)
+
+
+class GPUNodeStatus(Model):
+    observed_generation: Annotated[int, doc("The generation that this status describes.")] = 0
+    conditions: Conditions = ()
+    allocator: Annotated[str, doc("Who is named to hand out these GPUs: gpufleet, vendor or pool.")] = ""
+    summary: Annotated[str, doc("Healthy GPUs out of all, such as 7/8.")] = ""
+    boot_id: Annotated[str, doc("The boot that this status describes.")] = ""
+    log_sequence: Annotated[int, doc("Kernel log records of this boot below this number are already counted.")] = 0
+    gpus: Annotated[tuple[GPU, ...], doc("The GPUs, by address.")] = ()
+    incidents: Annotated[tuple[Incident, ...], doc("Open incidents.")] = ()
+    history: Annotated[tuple[Incident, ...], doc("The last 32 incidents that ended, oldest first.")] = ()
+
+
+class GPUNode(Object, kw_only=True):
+    """One node's GPUs, their health and their incidents. It is named as its Node, and only that node writes it.
+
+    Condition `Ready` is true when the node reads its kernel log, is registered with the kubelet and has its
+    ResourceSlices stored. `Allocating` says whether gpufleet hands out these GPUs, and why not.
+    """
+
+    KIND = Kind(API_VERSION, "GPUNode", "gpunodes")
+    COLUMNS: ClassVar = {
+        "Healthy": ".status.summary",
+        "Allocator": ".status.allocator",
+        "Allocating": '.status.conditions[?(@.type=="Allocating")].status',
+        "Ready": '.status.conditions[?(@.type=="Ready")].status',
+    }
+    status: GPUNodeStatus = field(default_factory=GPUNodeStatus)

@@ -1,0 +1,105 @@
+"""What every Kubernetes object has in common."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+
+import msgspec
+
+Manifest = dict[str, Any]
+Time = Annotated[datetime, msgspec.Meta(tz=True)]
+
+
+def doc(description: str, **constraints: Any) -> msgspec.Meta:
+    """A field's description and limits, for its CRD and the reference page."""
+    return msgspec.Meta(description=description, **constraints)
+
+
+class Model(msgspec.Struct, rename="camel", omit_defaults=True):
+    """Base of all types. Those for built-in kinds have only the fields that gpufleet uses: never send one back."""
+
+
+class Kind(NamedTuple):
+    api_version: str
+    name: str
+    plural: str
+
+
+class OwnerReference(Model):
+    api_version: str
+    kind: str
+    name: str
+    uid: str
+    controller: bool = False
+
+
+class Metadata(Model):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    generation: int = 0
+    creation_timestamp: Time | None = None
+    deletion_timestamp: Time | None = None
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    finalizers: tuple[str, ...] = ()
+    owner_references: tuple[OwnerReference, ...] = ()
+
+
+class Object(Model, kw_only=True):
+    KIND: ClassVar[Kind]
+    metadata: Metadata
+
+    @property
+    def name(self) -> str:
+        return self.metadata.name
+
+    @property
+    def key(self) -> str:
+        return f"{self.metadata.namespace}/{self.name}" if self.metadata.namespace else self.name
+
+    @property
+    def deleting(self) -> bool:
+        return self.metadata.deletion_timestamp is not None
+
+    def manifest(self) -> Manifest:
+        return {"apiVersion": self.KIND.api_version, "kind": self.KIND.name, **msgspec.to_builtins(self)}
+
+    def as_owner(self) -> OwnerReference:
+        return OwnerReference(self.KIND.api_version, self.KIND.name, self.name, self.metadata.uid, controller=True)
+
+
+class Condition(Model):
+    """A standard Kubernetes condition."""
+
+    type: str
+    status: Literal["True", "False", "Unknown"]
+    reason: str = ""
+    message: str = ""
+    last_transition_time: Time | None = None
+
+
+Conditions = Annotated[
+    tuple[Condition, ...],
+    doc(
+        "Standard conditions.",
+        extra_json_schema={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
+    ),
+]
+
+
+def condition(type: str, holds: bool, reason: str, message: str = "") -> Condition:
+    return Condition(type, "True" if holds else "False", reason, message)
+
+
+def is_true(conditions: Iterable[Condition], type: str) -> bool:
+    return any(each.type == type and each.status == "True" for each in conditions)
+
+
+def stamp_conditions(new: Iterable[Condition], old: Iterable[Condition], now: datetime) -> tuple[Condition, ...]:
+    """Gives each condition the time at which its status last changed."""
+    since = {(each.type, each.status): each.last_transition_time for each in old}
+    return tuple(
+        msgspec.structs.replace(each, last_transition_time=since.get((each.type, each.status)) or now) for each in new
+    )

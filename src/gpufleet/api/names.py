@@ -1,0 +1,55 @@
+"""Well-known names, labels and taints."""
+
+import hashlib
+from enum import StrEnum
+
+GROUP = "gpufleet.dev"
+API_VERSION = f"{GROUP}/v1alpha1"
+DRIVER = f"gpu.{GROUP}"
+
+ALLOCATOR_LABEL = f"{GROUP}/allocator"
+NODE_PODS_SELECTOR = "app.kubernetes.io/name=gpufleet,app.kubernetes.io/component=node"
+
+UNHEALTHY_TAINT = f"{GROUP}/unhealthy"
+UNKNOWN_TAINT = f"{GROUP}/unknown"
+
+VENDOR_DRIVERS = frozenset({"gpu.nvidia.com", "gpu.intel.com", "gpu.amd.com"})
+_VENDOR_RESOURCES = frozenset(
+    {"nvidia.com/gpu", "nvidia.com/gpu.shared", "amd.com/gpu", "gpu.intel.com/i915", "gpu.intel.com/xe"}
+)
+_PARTITION_RESOURCES = ("nvidia.com/mig-", "amd.com/spx_", "amd.com/dpx_", "amd.com/qpx_", "amd.com/cpx_")
+
+
+class Vendor(StrEnum):
+    NVIDIA = "nvidia"
+    INTEL = "intel"
+    AMD = "amd"
+
+
+class Allocator(StrEnum):
+    """Who hands out a node's GPUs."""
+
+    GPUFLEET = "gpufleet"
+    VENDOR = "vendor"
+    POOL = "pool"
+
+
+def is_gpu_resource(name: str) -> bool:
+    """Whether a vendor's device plugin offers GPUs under this extended resource name."""
+    return name in _VENDOR_RESOURCES or name.startswith(_PARTITION_RESOURCES)
+
+
+def digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:10]
+
+
+def bounded_name(stem: str, suffix: str, limit: int = 253) -> str:
+    """`stem-suffix`. A stem that is too long is cut, and stays distinct."""
+    if len(stem) + len(suffix) >= limit:
+        stem = f"{stem[: limit - len(suffix) - 12].rstrip('.-')}-{digest(stem)}"
+    return f"{stem}-{suffix}"
+
+
+def device_name(pci: str) -> str:
+    """A whole GPU's name in ResourceSlices. The address is known even when the driver has lost the GPU."""
+    return "gpu-" + pci.replace(":", "-").replace(".", "-")

@@ -1,0 +1,24 @@
+"""Makes the objects of one kind that an owner has match those that it wants."""
+
+from collections.abc import Iterable, Sequence
+
+import msgspec
+
+from gpufleet.api.meta import Manifest, Object
+from gpufleet.kube.client import Client, T
+
+
+async def apply_and_prune(
+    client: Client, cls: type[T], owner: Object, desired: Sequence[Manifest], existing: Iterable[T]
+) -> list[T]:
+    """Applies `desired`, then deletes the rest of `existing`. Returns what the API server stored.
+
+    A label proves nothing, so only an object that names `owner` by UID is ever deleted.
+    """
+    owned = {"ownerReferences": [msgspec.to_builtins(owner.as_owner())]}
+    stored = [await client.apply(cls, manifest | {"metadata": manifest["metadata"] | owned}) for manifest in desired]
+    wanted = {item.key for item in stored}
+    for item in existing:
+        if item.key not in wanted and any(each.uid == owner.metadata.uid for each in item.metadata.owner_references):
+            await client.delete(item)
+    return stored

@@ -1,0 +1,229 @@
+"""Requests to the API server, decoded into slim types."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+from pathlib import Path
+from typing import Self, TypeVar
+from urllib.parse import quote
+
+import aiohttp
+import msgspec
+from prometheus_client import Counter
+
+from gpufleet import __version__
+from gpufleet.api.errors import FleetError
+from gpufleet.api.meta import Kind, Manifest, Model, Object
+from gpufleet.kube.credentials import Credentials, load_credentials
+
+T = TypeVar("T", bound=Object)
+Query = Mapping[str, str]
+
+PAGE_SIZE = 500
+MAX_THROTTLED_ATTEMPTS = 5
+MAX_RETRY_AFTER_SECONDS = 30
+REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=10)
+
+_requests = Counter("gpufleet_api_requests", "Requests to the API server, by method and status.", ["method", "code"])
+
+
+class ApiError(FleetError):
+    """The API server refused a request. The status is 0 when no answer came, so the request may have been applied."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class ListMetadata(Model):
+    resource_version: str = ""
+    next_page: str = msgspec.field(default="", name="continue")
+
+
+class Page(Model):
+    metadata: ListMetadata
+    items: list[msgspec.Raw] | None = None
+
+
+class _Refusal(Model):
+    message: str
+
+
+def path_of(kind: Kind, namespace: str = "", name: str = "", subresource: str = "") -> str:
+    root = "/apis/" if "/" in kind.api_version else "/api/"
+    parts = ("namespaces" if namespace else "", namespace, kind.plural, name, subresource)
+    return "/".join([root + kind.api_version, *(quote(part, safe="") for part in parts if part)])
+
+
+def selectors(labels: str = "", fields: str = "") -> dict[str, str]:
+    return {key: value for key, value in (("labelSelector", labels), ("fieldSelector", fields)) if value}
+
+
+class Client:
+    """Use as `async with Client(manager) as client`. `manager` is the name under which its writes own fields."""
+
+    def __init__(self, manager: str, kubeconfig: Path | None = None, context: str | None = None) -> None:
+        self.manager = manager
+        # Leader election sets this, so that a process which was paused past its Lease cannot write as it wakes.
+        self.before_write: Callable[[], None] = lambda: None
+        self._source = (kubeconfig, context)
+        self._signing_in = asyncio.Lock()
+
+    async def __aenter__(self) -> Self:
+        self._credentials = await load_credentials(*self._source)
+        self._session = aiohttp.ClientSession(
+            # Watches keep their connections, so a limit could starve other requests. Work queues bound the rest.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=60),
+            headers={"User-Agent": f"{self.manager}/{__version__}"},
+            skip_auto_headers=["Accept-Encoding"],
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    @asynccontextmanager
+    async def stream(
+        self,
+        method: str,
+        path: str,
+        query: Query | None = None,
+        body: object = None,
+        *,
+        content_type: str = "application/json",
+        timeout: aiohttp.ClientTimeout = REQUEST_TIMEOUT,
+        wait_if_throttled: bool = True,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A successful response. Obeys Retry-After, and signs in again once if the credentials are refused."""
+        data = None if body is None else msgspec.json.encode(body)
+        signed_in_again = False
+        throttled = 0 if wait_if_throttled else MAX_THROTTLED_ATTEMPTS
+        while True:
+            credentials = self._credentials
+            headers = {"Content-Type": content_type}
+            if authorization := await credentials.authorization():
+                headers["Authorization"] = authorization
+            if method != "GET":
+                self.before_write()
+            try:
+                async with self._session.request(
+                    method,
+                    credentials.server + path,
+                    params=query,
+                    data=data,
+                    headers=headers,
+                    timeout=timeout,
+                    ssl=credentials.tls,
+                    proxy=credentials.proxy,
+                    server_hostname=credentials.configuration.tls_server_name,
+                ) as response:
+                    _requests.labels(method, response.status).inc()
+                    if response.ok:
+                        yield response
+                        return
+                    refusal = await _refusal(response)
+            except (aiohttp.ClientError, TimeoutError) as error:
+                _requests.labels(method, 0).inc()
+                cause = str(error) or "timed out"
+                raise ApiError(0, f"no answer from the API server at {credentials.server}: {cause}") from error
+            retry_after = response.headers.get("Retry-After", "")
+            if refusal.status == HTTPStatus.UNAUTHORIZED and not signed_in_again:
+                signed_in_again = True
+                await self._sign_in_again(credentials)
+            elif retry_after.isdecimal() and throttled < MAX_THROTTLED_ATTEMPTS:
+                throttled += 1
+                await asyncio.sleep(min(int(retry_after), MAX_RETRY_AFTER_SECONDS))
+            else:
+                raise refusal
+
+    async def _sign_in_again(self, refused: Credentials) -> None:
+        async with self._signing_in:
+            if self._credentials is refused:
+                self._credentials = await load_credentials(*self._source)
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        query: Query | None = None,
+        body: object = None,
+        content_type: str = "application/json",
+    ) -> bytes:
+        async with self.stream(method, path, query, body, content_type=content_type) as response:
+            return await response.read()
+
+    async def get(self, cls: type[T], name: str, namespace: str = "") -> T | None:
+        try:
+            return msgspec.json.decode(await self.request("GET", path_of(cls.KIND, namespace, name)), type=cls)
+        except ApiError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                return None
+            raise
+
+    async def pages(self, kind: Kind, namespace: str, query: Query) -> AsyncIterator[Page]:
+        query = {**query, "limit": str(PAGE_SIZE)}
+        while True:
+            page = msgspec.json.decode(await self.request("GET", path_of(kind, namespace), query), type=Page)
+            yield page
+            if not page.metadata.next_page:
+                return
+            query["continue"] = page.metadata.next_page
+
+    async def each(self, cls: type[T], namespace: str = "", *, labels: str = "", fields: str = "") -> AsyncIterator[T]:
+        """Lists objects, with one page in memory at a time."""
+        async for page in self.pages(cls.KIND, namespace, selectors(labels, fields)):
+            for item in page.items or ():
+                yield msgspec.json.decode(item, type=cls)
+
+    async def list(self, cls: type[T], namespace: str = "", *, labels: str = "", fields: str = "") -> list[T]:
+        return [item async for item in self.each(cls, namespace, labels=labels, fields=fields)]
+
+    async def create(self, cls: type[T], manifest: Manifest, *, dry_run: bool = False) -> T:
+        path = path_of(cls.KIND, manifest["metadata"].get("namespace", ""))
+        query = {"fieldManager": self.manager, "fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
+        return msgspec.json.decode(await self.request("POST", path, query, manifest), type=cls)
+
+    async def apply(self, cls: type[T], manifest: Manifest, *, subresource: str = "", dry_run: bool = False) -> T:
+        """Server-side apply. Fields that this manager set before and now leaves out are removed."""
+        metadata = manifest["metadata"]
+        path = path_of(cls.KIND, metadata.get("namespace", ""), metadata["name"], subresource)
+        query = {"fieldManager": self.manager, "force": "true"} | ({"dryRun": "All"} if dry_run else {})
+        stored = await self.request("PATCH", path, query, manifest, "application/apply-patch+yaml")
+        return msgspec.json.decode(stored, type=cls)
+
+    async def patch(self, target: T, changes: Manifest, *, if_unchanged: bool = False) -> T:
+        """A JSON merge patch. With `if_unchanged` it fails with 409 unless `target` is the latest version."""
+        if if_unchanged:
+            version = {"resourceVersion": target.metadata.resource_version}
+            changes = changes | {"metadata": changes.get("metadata", {}) | version}
+        path = path_of(target.KIND, target.metadata.namespace, target.name)
+        stored = await self.request(
+            "PATCH", path, {"fieldManager": self.manager}, changes, "application/merge-patch+json"
+        )
+        return msgspec.json.decode(stored, type=type(target))
+
+    async def replace_status(self, target: T, status: Model) -> T:
+        """Writes the whole status of one of gpufleet's kinds. Fails with 409 unless `target` is the latest version."""
+        metadata = {"name": target.name, "resourceVersion": target.metadata.resource_version}
+        body = target.manifest() | {"metadata": metadata, "status": status}
+        path = path_of(target.KIND, target.metadata.namespace, target.name, "status")
+        stored = await self.request("PUT", path, {"fieldManager": self.manager}, body)
+        return msgspec.json.decode(stored, type=type(target))
+
+    async def delete(self, target: Object) -> None:
+        """Asks to delete this very object, never a successor of the same name. One that is gone is no error."""
+        options = {"preconditions": {"uid": target.metadata.uid}, "propagationPolicy": "Background"}
+        try:
+            await self.request("DELETE", path_of(target.KIND, target.metadata.namespace, target.name), body=options)
+        except ApiError as error:
+            if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
+                raise
+
+
+async def _refusal(response: aiohttp.ClientResponse) -> ApiError:
+    body = await response.read()
+    try:
+        return ApiError(response.status, msgspec.json.decode(body, type=_Refusal).message)
+    except msgspec.DecodeError:
+        return ApiError(response.status, f"{response.method} {response.url.path}: {response.status} {response.reason}")

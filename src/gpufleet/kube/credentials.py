@@ -1,0 +1,57 @@
+"""Where the API server is and how to sign in to it, from a kubeconfig or the pod's service account."""
+
+import os
+import ssl
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from kubernetes.aio import config
+from kubernetes.aio.client.configuration import Configuration
+from kubernetes.aio.client.rest import RESTClientObject
+from requests.utils import get_environ_proxies, select_proxy
+
+from gpufleet.api.errors import InputError
+
+
+@dataclass(frozen=True)
+class Credentials:
+    server: str
+    tls: ssl.SSLContext
+    proxy: str | None
+    configuration: Any
+
+    async def authorization(self) -> str:
+        """The header's value, or nothing for a client certificate. Rereads a service account's token each minute."""
+        value = await self.configuration.get_api_key_with_prefix("BearerToken")
+        return str(value or "").strip()
+
+
+async def load_credentials(kubeconfig: Path | None, context: str | None) -> Credentials:
+    named = str(kubeconfig) if kubeconfig else os.environ.get("KUBECONFIG")
+    in_cluster = not named and not context and "KUBERNETES_SERVICE_HOST" in os.environ
+    paths = named or "~/.kube/config"
+    if not in_cluster and not any(Path(path).expanduser().is_file() for path in paths.split(os.pathsep)):
+        raise InputError(f"there is no kubeconfig at {paths}: pass --kubeconfig or set KUBECONFIG")
+    configuration = Configuration()
+    source = "the pod's service account" if in_cluster else f"kubeconfig {paths}"
+    try:
+        if in_cluster:
+            config.load_incluster_config(configuration)
+        else:
+            await config.load_kube_config(paths, context, configuration, persist_config=False)
+        tls = RESTClientObject(configuration).ssl_context
+    except yaml.YAMLError as error:
+        # The parser's own message quotes the line, which may hold a token.
+        line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
+        raise InputError(f"cannot use {source}: it is not valid YAML at line {line}") from None
+    except (TypeError, KeyError, AttributeError):
+        raise InputError(f"cannot use {source}: it lacks the clusters, contexts and users of one") from None
+    except (config.ConfigException, OSError, ValueError) as error:
+        # The library names an entry by printing all of it, credentials included.
+        raise InputError(f"cannot use {source}: {str(error).partition('{')[0]}") from None
+    server = configuration.host
+    return Credentials(
+        server, tls, configuration.proxy or select_proxy(server, get_environ_proxies(server)), configuration
+    )

@@ -1,0 +1,48 @@
+"""Kubernetes Events."""
+
+import socket
+from datetime import UTC, datetime
+from http import HTTPStatus
+
+import structlog
+
+from gpufleet.api.core import Event
+from gpufleet.api.meta import Object
+from gpufleet.api.names import GROUP, bounded_name, digest
+from gpufleet.kube.client import ApiError, Client
+
+MAX_NOTE_BYTES = 1024
+
+_log = structlog.get_logger()
+
+
+async def record_event(
+    client: Client, regarding: Object, reason: str, note: str, *, warning: bool = False, occasion: str = ""
+) -> None:
+    """The same reason, note and occasion make one Event, across retries and restarts. A failure is only logged."""
+    metadata = regarding.metadata
+    event = {
+        "metadata": {
+            "name": bounded_name(metadata.name, digest(metadata.uid, reason, note, occasion)),
+            "namespace": metadata.namespace or "default",
+        },
+        "regarding": {
+            "apiVersion": regarding.KIND.api_version,
+            "kind": regarding.KIND.name,
+            "namespace": metadata.namespace,
+            "name": metadata.name,
+            "uid": metadata.uid,
+        },
+        "type": "Warning" if warning else "Normal",
+        "reason": reason,
+        "action": reason,
+        "note": note.encode()[:MAX_NOTE_BYTES].decode(errors="ignore"),
+        "eventTime": datetime.now(UTC).isoformat(timespec="microseconds"),
+        "reportingController": f"{GROUP}/{client.manager}",
+        "reportingInstance": socket.gethostname(),
+    }
+    try:
+        await client.create(Event, event)
+    except ApiError as error:
+        if error.status != HTTPStatus.CONFLICT:
+            _log.warning("cannot record an Event", reason=reason, note=note, error=str(error))

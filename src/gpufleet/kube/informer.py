@@ -1,0 +1,215 @@
+"""A cache of one kind, kept current by list and watch."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable, Iterable, Iterator
+from http import HTTPStatus
+from typing import Generic
+
+import aiohttp
+import msgspec
+import structlog
+from prometheus_client import Gauge
+
+from gpufleet.api.errors import FleetError
+from gpufleet.api.meta import Object
+from gpufleet.kube.backoff import backoff_seconds
+from gpufleet.kube.client import ApiError, Client, T, path_of, selectors
+
+# The API server sends a bookmark about once a minute, so a longer silence means a broken connection.
+IDLE_SECONDS = 90.0
+DEAD_AFTER_IDLE_PERIODS = 3
+CATCH_UP_SECONDS = 10.0
+
+_log = structlog.get_logger()
+_last_contact = Gauge(
+    "gpufleet_watch_last_contact_timestamp_seconds", "When a watch last heard from the API server.", ["kind"]
+)
+
+
+class _WatchEvent(msgspec.Struct):
+    type: str
+    object: msgspec.Raw
+
+
+class _Failure(msgspec.Struct):
+    code: int = 0
+    message: str = ""
+
+
+class Index(Generic[T]):
+    """The cached objects for which `values` gives a certain value."""
+
+    def __init__(self, values: Callable[[T], Iterable[str]]) -> None:
+        self._values = values
+        self._objects: dict[str, dict[str, T]] = {}
+
+    def __getitem__(self, value: str) -> list[T]:
+        return list(self._objects.get(value, {}).values())
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._objects)
+
+    def __len__(self) -> int:
+        return len(self._objects)
+
+    def __contains__(self, value: str) -> bool:
+        return value in self._objects
+
+    def update(self, old: T | None, new: T | None) -> None:
+        if old:
+            for value in set(self._values(old)):
+                del self._objects[value][old.key]
+                if not self._objects[value]:
+                    del self._objects[value]
+        if new:
+            for value in self._values(new):
+                self._objects.setdefault(value, {})[new.key] = new
+
+
+class Informer(Generic[T]):
+    """Add indexes and subscribers, then keep `run` running."""
+
+    def __init__(
+        self,
+        client: Client,
+        cls: type[T],
+        namespace: str = "",
+        *,
+        labels: str = "",
+        fields: str = "",
+        idle_seconds: float = IDLE_SECONDS,
+    ) -> None:
+        self.kind = cls.KIND
+        self.synced = asyncio.Event()
+        self._client = client
+        self._namespace = namespace
+        self._query = selectors(labels, fields)
+        self._idle_seconds = idle_seconds
+        self._decoder = msgspec.json.Decoder(cls)
+        self._objects: dict[str, T] = {}
+        self._indexes: list[Index[T]] = []
+        self._subscribers: list[Callable[[T | None, T | None], None]] = []
+        self._version = ""
+        self._progress = asyncio.Event()
+        self._heard_at = time.monotonic()
+
+    def get(self, key: str) -> T | None:
+        """By `name`, or by `namespace/name`."""
+        return self._objects.get(key)
+
+    def all(self) -> list[T]:
+        return list(self._objects.values())
+
+    def index(self, values: Callable[[T], Iterable[str]]) -> Index[T]:
+        self._indexes.append(Index(values))
+        return self._indexes[-1]
+
+    def subscribe(self, on_change: Callable[[T | None, T | None], None]) -> None:
+        """`on_change(old, new)` is called after the cache has changed. It must not block."""
+        self._subscribers.append(on_change)
+
+    @property
+    def alive(self) -> bool:
+        return time.monotonic() - self._heard_at < self._idle_seconds * DEAD_AFTER_IDLE_PERIODS
+
+    async def catch_up(self, written: Object) -> None:
+        """Waits until the cache shows a write of ours, or something later.
+
+        Putting the write's answer into the cache instead could undo a deletion that the watch has already reported.
+        """
+        try:
+            async with asyncio.timeout(CATCH_UP_SECONDS):
+                while int(self._version or 0) < int(written.metadata.resource_version):
+                    self._progress.clear()
+                    await self._progress.wait()
+        except TimeoutError:
+            raise ApiError(0, f"the watch of {self.kind.plural} lags behind the API server") from None
+
+    async def run(self) -> None:
+        failures = 0
+        must_list = True
+        while True:
+            heard_at = self._heard_at
+            try:
+                if must_list:
+                    await self._list()
+                    must_list = False
+                await self._watch(brief=failures > 0)
+                failures = 0
+            except (FleetError, msgspec.DecodeError) as error:
+                # 410: our version is too old. 504: it is newer than this server has, as after a restore.
+                must_list |= getattr(error, "status", 0) in (HTTPStatus.GONE, HTTPStatus.GATEWAY_TIMEOUT)
+                failures = 1 if self._heard_at > heard_at else failures + 1
+                _log.warning("watch failed", kind=self.kind.name, error=str(error))
+            await asyncio.sleep(backoff_seconds(failures + 1, ceiling=10))
+
+    async def _list(self) -> None:
+        listed: dict[str, T] = {}
+        async for page in self._client.pages(self.kind, self._namespace, self._query):
+            for item in filter(None, map(self._decode, page.items or ())):
+                old = self._objects.get(item.key)
+                # Keeping the cached twin stops a relist from doubling the memory.
+                listed[item.key] = old if old and old.metadata == item.metadata else item
+        for key in self._objects.keys() - listed.keys():
+            self._store(key, None)
+        for key, item in listed.items():
+            self._store(key, item)
+        self._advance(page.metadata.resource_version)
+        self.synced.set()
+
+    async def _watch(self, brief: bool) -> None:
+        # After a failure the server is asked to end the watch soon: a clean end proves that the stream flows.
+        seconds = max(1, self._idle_seconds // 3) if brief else random.uniform(300, 600)
+        query = self._query | {
+            "watch": "true",
+            "allowWatchBookmarks": "true",
+            "resourceVersion": self._version,
+            "timeoutSeconds": str(int(seconds)),
+        }
+        timeout = aiohttp.ClientTimeout(total=None, connect=self._idle_seconds, sock_read=self._idle_seconds)
+        async with self._client.stream("GET", path_of(self.kind, self._namespace), query, timeout=timeout) as response:
+            partial = b""
+            async for chunk in response.content.iter_any():
+                *lines, partial = (partial + chunk).split(b"\n")
+                for line in lines:
+                    self._handle(msgspec.json.decode(line, type=_WatchEvent))
+        self._advance(self._version)
+
+    def _handle(self, event: _WatchEvent) -> None:
+        if event.type == "ERROR":
+            failure = msgspec.json.decode(event.object, type=_Failure)
+            raise ApiError(failure.code, failure.message)
+        item = None if event.type == "BOOKMARK" else self._decode(event.object)
+        seen = item or msgspec.json.decode(event.object, type=Object)
+        if event.type != "BOOKMARK":
+            self._store(seen.key, None if event.type == "DELETED" else item)
+        self._advance(seen.metadata.resource_version)
+
+    def _decode(self, raw: msgspec.Raw) -> T | None:
+        try:
+            return self._decoder.decode(raw)
+        except msgspec.ValidationError as error:
+            name = msgspec.json.decode(raw, type=Object).key
+            _log.error("cannot read an object, so it is left out", kind=self.kind.name, name=name, error=str(error))
+            return None
+
+    def _store(self, key: str, new: T | None) -> None:
+        old = self._objects.get(key)
+        if old is new:
+            return
+        if new:
+            self._objects[key] = new
+        else:
+            del self._objects[key]
+        for index in self._indexes:
+            index.update(old, new)
+        for on_change in self._subscribers:
+            on_change(old, new)
+
+    def _advance(self, version: str) -> None:
+        self._version = version
+        self._heard_at = time.monotonic()
+        _last_contact.labels(self.kind.name).set_to_current_time()
+        self._progress.set()

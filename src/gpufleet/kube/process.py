@@ -1,0 +1,122 @@
+"""What every long-running process has: probes, metrics, watches and a clean stop."""
+
+import asyncio
+import signal
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import structlog
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from gpufleet import __version__
+from gpufleet.api.errors import FleetError, InputError
+from gpufleet.kube.client import Client, T
+from gpufleet.kube.informer import Informer
+from gpufleet.kube.telemetry import configure_logs, configure_traces
+
+_log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class ProcessOptions:
+    listen: str
+    log_level: str
+    watch_idle_seconds: float
+    kubeconfig: Path | None = None
+    context: str | None = None
+
+
+class Process:
+    """Owns the background tasks. If one of them fails, the process ends, and Kubernetes starts it again."""
+
+    def __init__(self, client: Client, tasks: asyncio.TaskGroup, watch_idle_seconds: float) -> None:
+        self.client = client
+        # Gives the reasons for which the process is not ready.
+        self.readiness: Callable[[], Iterable[str]] = lambda: ["starting"]
+        self._tasks = tasks
+        self._watch_idle_seconds = watch_idle_seconds
+        self._informers: list[Informer[Any]] = []
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.create_task(work)
+
+    def watch(self, cls: type[T], namespace: str = "", *, labels: str = "", fields: str = "") -> Informer[T]:
+        """A cache that starts to fill at the caller's next `await`."""
+        informer = Informer(
+            self.client, cls, namespace, labels=labels, fields=fields, idle_seconds=self._watch_idle_seconds
+        )
+        self._informers.append(informer)
+        self.spawn(informer.run())
+        return informer
+
+    async def synced(self) -> None:
+        for informer in self._informers:
+            await informer.synced.wait()
+
+    def dead_watches(self) -> list[str]:
+        return [f"the watch of {informer.kind.plural} is dead" for informer in self._informers if not informer.alive]
+
+
+def run_process(name: str, options: ProcessOptions, main: Callable[[Process], Awaitable[None]]) -> None:
+    """Runs `main` and whatever it spawns until SIGTERM or SIGINT."""
+    configure_logs(options.log_level)
+    configure_traces(name)
+    try:
+        asyncio.run(_run(name, options, main))
+    except ExceptionGroup as group:
+        expected, unexpected = group.split(FleetError)
+        if unexpected or not expected:
+            _log.exception("crashed")
+            raise SystemExit(1) from None
+        first: Exception = expected
+        while isinstance(first, ExceptionGroup):
+            first = first.exceptions[0]
+        raise first from None
+
+
+async def _run(name: str, options: ProcessOptions, main: Callable[[Process], Awaitable[None]]) -> None:
+    this_task = asyncio.current_task()
+    assert this_task
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, this_task.cancel)
+    try:
+        async with Client(name, options.kubeconfig, options.context) as client, asyncio.TaskGroup() as tasks:
+            process = Process(client, tasks, options.watch_idle_seconds)
+            process.spawn(_serve_probes(process, options.listen))
+            _log.info("starting", process=name, version=__version__)
+            await main(process)
+    except asyncio.CancelledError:
+        _log.info("stopped", process=name)
+
+
+async def _serve_probes(process: Process, listen: str) -> None:
+    def probe(problems: Callable[[], Iterable[str]]) -> Callable[[web.Request], Awaitable[web.Response]]:
+        async def answer(_: web.Request) -> web.Response:
+            found = "\n".join(problems())
+            return web.Response(status=503 if found else 200, text=f"{found or 'ok'}\n")
+
+        return answer
+
+    async def metrics(_: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    host, colon, port = listen.rpartition(":")
+    if not (colon and port.isdecimal() and int(port) < 65536):
+        raise InputError(f"--listen must be HOST:PORT or :PORT, not {listen!r}")
+    app = web.Application()
+    app.router.add_get("/healthz", probe(process.dead_watches))
+    app.router.add_get("/readyz", probe(lambda: [*process.dead_watches(), *process.readiness()]))
+    app.router.add_get("/metrics", metrics)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, host.strip("[]") or None, int(port)).start()
+        except OSError as error:
+            raise FleetError(f"cannot listen on {listen}: {error.strerror}") from None
+        await asyncio.Future()
+    finally:
+        await runner.cleanup()
