@@ -1,0 +1,1 @@
+"""GPU faults in the kernel log, and the catalogue that says what each calls for."""

@@ -1,0 +1,51 @@
+"""What a kernel log line can tell about a GPU."""
+
+from msgspec import Struct
+
+from gpufleet.api.health import Action
+
+
+class Fault(Struct, frozen=True):
+    """One line of a fault report. `repeat` marks the lines after a report's first, which are not counted."""
+
+    pci: str
+    source: str
+    code: str
+    action: Action
+    summary: str
+    message: str
+    repeat: bool = False
+
+
+class Recovery(Struct, frozen=True):
+    """Evidence that this GPU's earlier faults are over, as far as they called for `cures` or less."""
+
+    pci: str
+    source: str
+    code: str
+    cures: Action
+    message: str
+
+
+class Identity(Struct, frozen=True):
+    pci: str
+    uuid: str
+
+
+Event = Fault | Recovery | Identity
+
+
+class Sighting(Struct, frozen=True):
+    """A fault as a vendor's module reads it from one line, before the catalogue judges it."""
+
+    pci: str
+    source: str
+    code: str
+    # The line's own verdict, such as "fatal". It selects from the catalogue entry's `when`.
+    verdict: str | None = None
+    # A report has one headline. Its other lines may come before or after that, or without it.
+    headline: bool = True
+    # The code of another fault that the line blames.
+    cause: str | None = None
+    # The driver will go on to announce the GPU as initialised, although it is dead.
+    survives_probe: bool = False

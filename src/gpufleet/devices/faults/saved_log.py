@@ -1,0 +1,42 @@
+"""Reads the lines of a saved log in bounded memory, and refuses a file that would only seem free of faults."""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import BinaryIO
+
+from gpufleet.api.errors import InputError
+from gpufleet.devices.faults.parser import LINE_LIMIT
+
+_OPENINGS = {
+    rb"\x1f\x8b|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|\x04\x22\x4d\x18|PK\x03\x04": (
+        "is compressed; unpack it first, as in `zcat FILE | gpufleet diagnose -`"
+    ),
+    rb"\xff\xfe|\xfe\xff": "is UTF-16 or UTF-32; convert it first, as in `iconv -f UTF-16 -t UTF-8 FILE`",
+    rb"LPKSHHRH": "is a binary journal; use `journalctl --file FILE _TRANSPORT=kernel | gpufleet diagnose -`",
+    rb"__CURSOR=|\{\s*$|.{20,50} \[s=[0-9a-f]{32};": (
+        "spreads each entry over several lines; save it with `journalctl -o short` or `-o json`"
+    ),
+}
+# A crash leaves long runs of zero bytes in a good log. Short ones mean that this is not 8-bit text.
+_STRAY_ZEROS = re.compile(rb"[^\0]\0{1,3}[^\0]")
+_LINES_CHECKED = 32
+
+
+def read_lines(stream: BinaryIO, name: str) -> Iterator[str]:
+    """Only the start of an overlong line is kept."""
+    at_line_start = True
+    for number, piece in enumerate(iter(partial(stream.readline, LINE_LIMIT), b"")):
+        if number == 0:
+            _refuse_other_formats(piece, name)
+        if number < _LINES_CHECKED and _STRAY_ZEROS.search(piece):
+            raise InputError(f"{name} is binary or UTF-16, not a text log; save it as UTF-8")
+        if at_line_start:
+            yield piece.decode(errors="replace")
+        at_line_start = piece.endswith((b"\n", b"\0"))
+
+
+def _refuse_other_formats(first_line: bytes, name: str) -> None:
+    for opening, problem in _OPENINGS.items():
+        if re.match(opening, first_line):
+            raise InputError(f"{name} {problem}")
