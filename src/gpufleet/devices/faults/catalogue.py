@@ -90,17 +90,18 @@ def _read_shipped() -> _Entries:
 def _merge(entries: _Entries, document: dict[str, Any]) -> None:
     _refuse_strangers(document, ["version", *entries], "source")
     for source, section in document.items():
-        shipped = dict(entries[source])
+        known = entries[source]
         given: set[str] = set()
-        for key, value in _mapping(section, source).items():
+        # The default goes first, since new codes start from it.
+        for key, value in sorted(_mapping(section, source).items(), key=lambda item: item[0] != _UNKNOWN):
             try:
                 for code in _codes(source, key):
                     if source not in _NUMBERED_SOURCES:
-                        _refuse_strangers([code], shipped, "code")
+                        _refuse_strangers([code], known, "code")
                     if code in given:
                         raise ValueError(f"{code} is given twice")
                     given.add(code)
-                    entries[source][code] = _changed(shipped.get(code) or shipped[_UNKNOWN], value)
+                    known[code] = _changed(known.get(code) or known[_UNKNOWN], value)
             except ValueError as error:
                 raise ValueError(f"{source} {key}: {error}") from error
 

@@ -17,9 +17,10 @@ _OPENINGS = {
     rb"__CURSOR=|\{\s*$|.{20,50} \[s=[0-9a-f]{32};": (
         "spreads each entry over several lines; save it with `journalctl -o short` or `-o json`"
     ),
+    rb"[^\r\n]*\r[^\n]+\Z": "ends its lines with CR alone; convert it first, as in `tr '\\r' '\\n' < FILE`",
 }
-# A crash leaves long runs of zero bytes in a good log. Short ones mean that this is not 8-bit text.
-_STRAY_ZEROS = re.compile(rb"[^\0]\0{1,3}[^\0]")
+# A crash leaves one run of zero bytes in a good log. Several in a line mean that this is not 8-bit text.
+_STRAY_ZEROS = re.compile(rb"\0[^\0]+\0")
 _LINES_CHECKED = 32
 
 
@@ -32,7 +33,8 @@ def read_lines(stream: BinaryIO, name: str) -> Iterator[str]:
         if number < _LINES_CHECKED and _STRAY_ZEROS.search(piece):
             raise InputError(f"{name} is binary or UTF-16, not a text log; save it as UTF-8")
         if at_line_start:
-            yield piece.decode(errors="replace")
+            # Logs pasted through a ticket or a chat come back with no-break spaces.
+            yield piece.decode(errors="replace").replace("\xa0", " ")
         at_line_start = piece.endswith((b"\n", b"\0"))
 
 
