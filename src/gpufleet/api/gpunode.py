@@ -58,6 +58,35 @@ class GPU(Model):
         return incident.pci == self.pci or (incident.source == "sxid" and self.vendor is Vendor.NVIDIA)
 
 
+class Holder(Model):
+    """A process that has a held GPU's device file open."""
+
+    pid: Annotated[int, doc("Its id on the node.")]
+    command: Annotated[str, doc("Its name.")]
+    pci: Annotated[str, doc("The GPU.")]
+    pod_uid: Annotated[str, doc("Its pod, where its cgroup names one.")] = ""
+    container_id: Annotated[str, doc("Its container, where its cgroup names one. Empty for a host's process.")] = ""
+
+
+class CheckResult(Model):
+    """The answer to a NodeHold's `spec.check`."""
+
+    id: Annotated[str, doc("The check's id.")]
+    passed: Annotated[bool, doc("Whether the GPUs answered and stayed well.")]
+    message: Annotated[str, doc("The evidence.")]
+
+
+class HoldReport(Model):
+    """The node's side of an admitted hold. Its presence means that the GPUs are withdrawn."""
+
+    uid: Annotated[str, doc("The NodeHold's UID.")]
+    name: Annotated[str, doc("The NodeHold's name.")]
+    handles_closed: Annotated[bool, doc("Whether gpufleet's own monitoring has let go of the GPUs.")] = False
+    claims: Annotated[tuple[str, ...], doc("Claims still prepared on the GPUs, as namespace/name.")] = ()
+    holders: Annotated[tuple[Holder, ...], doc("Up to 64 processes, one for each container first.")] = ()
+    check: CheckResult | None = None
+
+
 class GPUNodeStatus(Model):
     observed_generation: Annotated[int, doc("The generation that this status describes.")] = 0
     conditions: Conditions = ()
@@ -68,6 +97,7 @@ class GPUNodeStatus(Model):
     gpus: Annotated[tuple[GPU, ...], doc("The GPUs, by address.")] = ()
     incidents: Annotated[tuple[Incident, ...], doc("Open incidents.")] = ()
     history: Annotated[tuple[Incident, ...], doc("The last 32 incidents that ended, oldest first.")] = ()
+    holds: Annotated[tuple[HoldReport, ...], doc("The holds that withdraw GPUs here.")] = ()
 
 
 class GPUNode(Object, kw_only=True):

@@ -12,6 +12,7 @@ NODE_PODS_SELECTOR = "app.kubernetes.io/name=gpufleet,app.kubernetes.io/componen
 
 UNHEALTHY_TAINT = f"{GROUP}/unhealthy"
 UNKNOWN_TAINT = f"{GROUP}/unknown"
+HELD_TAINT = f"{GROUP}/held"
 
 VENDOR_DRIVERS = frozenset({"gpu.nvidia.com", "gpu.intel.com", "gpu.amd.com"})
 _VENDOR_RESOURCES = frozenset(

@@ -1,0 +1,7 @@
+"""gpufleet's own kinds. CRDs and the reference page are generated from this list."""
+
+from gpufleet.api.gpunode import GPUNode
+from gpufleet.api.meta import Object
+from gpufleet.api.nodehold import NodeHold
+
+KINDS: list[type[Object]] = [GPUNode, NodeHold]

@@ -1,0 +1,85 @@
+"""Real API servers and labs for the tests, and the rule that CI skips nothing."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from gpufleet.kube.client import Client
+from gpufleet.lab.control_plane import ControlPlane
+from tests.support import install_crds
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"control_plane", "stock_control_plane"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.cluster)
+        if {"lab", "labs"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
+def _fail_skip_in_ci(report):
+    if os.environ.get("CI") and report.skipped:
+        report.outcome = "failed"
+        report.longrepr = f"CI skips nothing but tests marked gpu: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    return report if item.get_closest_marker("gpu") else _fail_skip_in_ci(report)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_skip_in_ci((yield))
+
+
+@pytest.fixture
+def short_path():
+    """A directory with room below it for the path of a Unix socket."""
+    with tempfile.TemporaryDirectory(prefix="gf") as directory:
+        yield Path(directory)
+
+
+def _api_server(tmp_path_factory, **options):
+    with ControlPlane(tmp_path_factory.mktemp("api"), controllers=False, **options) as plane:
+        install_crds(plane.kubeconfig)
+        yield plane
+
+
+@pytest.fixture(scope="session")
+def control_plane(tmp_path_factory):
+    """etcd and the API server alone, with gpufleet's CRDs. Tests share it, so they name their objects uniquely."""
+    yield from _api_server(tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def stock_control_plane(tmp_path_factory):
+    """The same without the alpha features of DRA."""
+    yield from _api_server(tmp_path_factory, feature_gates=False)
+
+
+@pytest.fixture
+async def client(control_plane):
+    async with Client("tests", control_plane.kubeconfig) as client:
+        yield client
+
+
+@pytest.fixture(scope="module", params=["real", "simulated"])
+def lab(request):
+    """Two nodes of four H100s, with the chart installed."""
+    from gpufleet.lab.lab import Lab
+    from gpufleet.lab.options import LabOptions
+
+    if request.param == "real" and os.geteuid() != 0:
+        pytest.skip("real nodes need root")
+    with tempfile.TemporaryDirectory(prefix="gf") as directory:
+        lab = Lab(Path(directory) / "lab")
+        try:
+            lab.up(LabOptions(simulated=request.param == "simulated"), print)
+            yield lab
+        finally:
+            lab.down()

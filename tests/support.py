@@ -1,0 +1,51 @@
+"""Helpers for all tests."""
+
+import asyncio
+import inspect
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+from gpufleet.lab import programs
+
+ROOT = Path(__file__).parent.parent
+CHART = ROOT / "charts/gpufleet"
+CORPUS = ROOT.parent / "shared/corpus"
+
+
+def unique(stem):
+    return f"{stem}-{uuid.uuid4().hex[:8]}"
+
+
+async def eventually(condition, timeout=60):
+    """The first true result of `condition`, which may be async, and may assert in place of returning."""
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            result = condition()
+            result = await result if inspect.isawaitable(result) else result
+            assert result, f"still {result!r} after {timeout} s"
+            return result
+        except AssertionError:
+            if time.monotonic() > deadline:
+                raise
+        await asyncio.sleep(0.05)
+
+
+def kubectl(kubeconfig, *arguments, input=None, check=True):
+    command = [programs.path("kubectl"), f"--kubeconfig={kubeconfig}", *map(str, arguments)]
+    done = subprocess.run(command, input=input, capture_output=True, text=True)
+    assert not (check and done.returncode), done.stderr
+    return done
+
+
+def gpufleet(*arguments, **options):
+    command = [sys.executable, "-m", "gpufleet", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+def install_crds(kubeconfig):
+    kubectl(kubeconfig, "apply", "--server-side", "-f", CHART / "crds")
+    kubectl(kubeconfig, "wait", "--for=condition=Established", "--timeout=60s", "-f", CHART / "crds")
