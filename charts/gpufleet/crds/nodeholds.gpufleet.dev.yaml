@@ -24,16 +24,27 @@ spec:
       jsonPath: .spec.node
     - name: Scope
       type: string
-      jsonPath: .spec.scope
+      jsonPath: .status.scope
+    - name: Owner
+      type: string
+      jsonPath: .spec.owner
     - name: Phase
       type: string
       jsonPath: .status.phase
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
     schema:
       openAPIV3Schema:
-        description: Takes a node, or some of its GPUs, out of service. Deleting it releases them.
+        description: 'Takes a node, or some of its GPUs, out of service. Deleting it releases them.
+
+
+          Condition `Ready` is true when work may start, and otherwise names the first blocker. `Overdue` is true when a
+
+          wait has passed its deadline.'
         type: object
         properties:
           spec:
@@ -41,10 +52,14 @@ spec:
             properties:
               node:
                 type: string
+                pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                maxLength: 253
                 description: The node's name.
               owner:
                 type: string
-                description: Who asks.
+                minLength: 1
+                maxLength: 320
+                description: Who asks. Owners of one priority take turns.
               scope:
                 type: string
                 enum:
@@ -55,12 +70,28 @@ spec:
                 description: What is closed, and who is evicted.
               reason:
                 type: string
+                maxLength: 1024
                 description: Why.
               devices:
                 type: array
                 items:
                   type: string
+                  pattern: ^([0-9a-f]{4,8}:[0-9a-f]{2}:[01][0-9a-f]\.[0-7]|[A-Za-z0-9][-_.A-Za-z0-9]*)$
+                  maxLength: 128
+                maxItems: 64
                 description: 'For scope Devices: the GPUs, by UUID or PCI address.'
+              priority:
+                type: string
+                enum:
+                - Repair
+                - Manual
+                - Rollout
+                description: 'Its place in the queue for the budget. Default: "Manual".'
+              deadlineSeconds:
+                type: integer
+                minimum: 1
+                maximum: 2592000
+                description: 'How long it may be Queued, and then Draining, before it is Overdue. Default: 1800.'
               check:
                 description: Asks the node to open the held GPUs again and judge them. It answers in its GPUNode.
                 type: object
@@ -97,6 +128,25 @@ spec:
             - node
             - owner
             - scope
+            x-kubernetes-validations:
+            - rule: has(self.node) == has(oldSelf.node) && (!has(self.node) || self.node == oldSelf.node)
+              message: 'cannot be changed: create another hold'
+              fieldPath: .node
+            - rule: has(self.owner) == has(oldSelf.owner) && (!has(self.owner) || self.owner == oldSelf.owner)
+              message: 'cannot be changed: create another hold'
+              fieldPath: .owner
+            - rule: has(self.scope) == has(oldSelf.scope) && (!has(self.scope) || self.scope == oldSelf.scope)
+              message: 'cannot be changed: create another hold'
+              fieldPath: .scope
+            - rule: has(self.devices) == has(oldSelf.devices) && (!has(self.devices) || self.devices == oldSelf.devices)
+              message: 'cannot be changed: create another hold'
+              fieldPath: .devices
+            - rule: (self.scope == 'Devices') == (has(self.devices) && size(self.devices) > 0)
+              message: is required for scope Devices, and not allowed for any other
+              fieldPath: .devices
+            - rule: '!has(self.check) || self.scope != ''Close'''
+              message: is not allowed for scope Close, which holds no GPU
+              fieldPath: .check
           status:
             type: object
             properties:
@@ -146,6 +196,53 @@ spec:
                 - GPUs
                 - Node
                 description: The scope in force, which may be wider than the one asked for.
+              widened:
+                type: string
+                description: Why the scope is wider.
+              charged:
+                type: boolean
+                description: Whether it counts against the budget. A free hold does not.
+              admittedAt:
+                type: string
+                format: date-time
+                description: When it left the queue.
+              deadline:
+                type: string
+                format: date-time
+                description: When this wait becomes Overdue. Nothing is forced then.
+              blockers:
+                type: array
+                items:
+                  description: Something that a hold waits for.
+                  type: object
+                  properties:
+                    kind:
+                      type: string
+                      description: Pod, ResourceClaim, Process, Node, GPU, GPUNode, NodeHold or FleetPolicy.
+                    name:
+                      type: string
+                      description: Which one, as name or namespace/name.
+                    reason:
+                      type: string
+                      description: Why it blocks, in one word.
+                    message:
+                      type: string
+                      description: What happens next, or what a person can do.
+                    since:
+                      type: string
+                      format: date-time
+                      description: When it was first seen to block.
+                  required:
+                  - kind
+                  - name
+                  - reason
+                  - message
+                description: What it waits for.
+              wouldDo:
+                type: array
+                items:
+                  type: string
+                description: 'In Observe mode: what Enforce would do.'
           apiVersion:
             type: string
           kind:

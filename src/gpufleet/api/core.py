@@ -2,7 +2,8 @@
 
 from msgspec import field
 
-from gpufleet.api.meta import Condition, Kind, Model, Object, is_true
+from gpufleet.api.meta import Condition, Kind, Model, Object, Time, is_true
+from gpufleet.api.resource import Toleration
 
 
 class NodeInfo(Model):
@@ -16,8 +17,23 @@ class NodeStatus(Model):
     node_info: NodeInfo = field(default_factory=NodeInfo)
 
 
+class NodeTaint(Model):
+    """Has every field, as the list of taints can only be written whole."""
+
+    key: str
+    effect: str
+    value: str = ""
+    time_added: Time | None = None
+
+
+class NodeSpec(Model):
+    unschedulable: bool = False
+    taints: tuple[NodeTaint, ...] = ()
+
+
 class Node(Object, kw_only=True):
     KIND = Kind("v1", "Node", "nodes")
+    spec: NodeSpec = field(default_factory=NodeSpec)
     status: NodeStatus = field(default_factory=NodeStatus)
 
     @property
@@ -25,13 +41,49 @@ class Node(Object, kw_only=True):
         return is_true(self.status.conditions, "Ready")
 
 
+class Resources(Model):
+    limits: dict[str, str] = {}
+
+
+class Container(Model):
+    resources: Resources = field(default_factory=Resources)
+
+
+class HostPath(Model):
+    path: str
+
+
+class Volume(Model):
+    host_path: HostPath | None = None
+
+
+class ClaimReference(Model):
+    resource_claim_name: str = ""
+
+
+class ContainerStatus(Model):
+    container_id: str = field(default="", name="containerID")
+
+
 class PodSpec(Model):
     node_name: str = ""
+    node_selector: dict[str, str] = {}
+    runtime_class_name: str = ""
+    containers: tuple[Container, ...] = ()
+    init_containers: tuple[Container, ...] = ()
+    resource_claims: tuple[ClaimReference, ...] = ()
+    tolerations: tuple[Toleration, ...] = ()
+    volumes: tuple[Volume, ...] = ()
 
 
 class PodStatus(Model):
     phase: str = ""
     conditions: tuple[Condition, ...] = ()
+    container_statuses: tuple[ContainerStatus, ...] = ()
+    init_container_statuses: tuple[ContainerStatus, ...] = ()
+    ephemeral_container_statuses: tuple[ContainerStatus, ...] = ()
+    resource_claim_statuses: tuple[ClaimReference, ...] = ()
+    extended_resource_claim_status: ClaimReference | None = None
 
 
 class Pod(Object, kw_only=True):

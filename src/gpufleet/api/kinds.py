@@ -1,7 +1,8 @@
 """gpufleet's own kinds. CRDs and the reference page are generated from this list."""
 
+from gpufleet.api.fleetpolicy import FleetPolicy
 from gpufleet.api.gpunode import GPUNode
 from gpufleet.api.meta import Object
 from gpufleet.api.nodehold import NodeHold
 
-KINDS: list[type[Object]] = [GPUNode, NodeHold]
+KINDS: list[type[Object]] = [FleetPolicy, GPUNode, NodeHold]

@@ -3,10 +3,10 @@
 from enum import StrEnum
 from typing import Annotated, ClassVar
 
-from msgspec import field
+from msgspec import Meta, field
 
 from gpufleet.api.gpunode import GPU
-from gpufleet.api.meta import Conditions, Kind, Model, Object, Time, doc
+from gpufleet.api.meta import Conditions, Kind, Manifest, Model, Object, Time, doc
 from gpufleet.api.names import API_VERSION
 
 
@@ -21,6 +21,14 @@ class HoldPhase(StrEnum):
     QUEUED = "Queued"
     DRAINING = "Draining"
     READY = "Ready"
+
+
+class Priority(StrEnum):
+    """The order in which the budget is given out, first to last."""
+
+    REPAIR = "Repair"
+    MANUAL = "Manual"
+    ROLLOUT = "Rollout"
 
 
 class Treatment(StrEnum):
@@ -41,13 +49,58 @@ class Check(Model):
     timeout_seconds: Annotated[int, doc("How long they may take to answer.", ge=1, le=3600)] = 120
 
 
+def _immutable(name: str) -> Manifest:
+    return {
+        "rule": f"has(self.{name}) == has(oldSelf.{name}) && (!has(self.{name}) || self.{name} == oldSelf.{name})",
+        "message": "cannot be changed: create another hold",
+        "fieldPath": f".{name}",
+    }
+
+
+_NODE_NAME = r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"
+_ADDRESS_OR_UUID = r"^([0-9a-f]{4,8}:[0-9a-f]{2}:[01][0-9a-f]\.[0-7]|[A-Za-z0-9][-_.A-Za-z0-9]*)$"
+_GPUName = Annotated[str, Meta(max_length=128, pattern=_ADDRESS_OR_UUID)]
+
+
 class NodeHoldSpec(Model):
-    node: Annotated[str, doc("The node's name.")]
-    owner: Annotated[str, doc("Who asks.")]
+    RULES: ClassVar = (
+        *map(_immutable, ("node", "owner", "scope", "devices")),
+        {
+            "rule": "(self.scope == 'Devices') == (has(self.devices) && size(self.devices) > 0)",
+            "message": "is required for scope Devices, and not allowed for any other",
+            "fieldPath": ".devices",
+        },
+        {
+            "rule": "!has(self.check) || self.scope != 'Close'",
+            "message": "is not allowed for scope Close, which holds no GPU",
+            "fieldPath": ".check",
+        },
+    )
+    node: Annotated[str, doc("The node's name.", max_length=253, pattern=_NODE_NAME)]
+    owner: Annotated[str, doc("Who asks. Owners of one priority take turns.", min_length=1, max_length=320)]
     scope: Annotated[Scope, doc("What is closed, and who is evicted.")]
-    reason: Annotated[str, doc("Why.")] = ""
-    devices: Annotated[tuple[str, ...], doc("For scope Devices: the GPUs, by UUID or PCI address.")] = ()
+    reason: Annotated[str, doc("Why.", max_length=1024)] = ""
+    devices: Annotated[
+        tuple[_GPUName, ...], doc("For scope Devices: the GPUs, by UUID or PCI address.", max_length=64)
+    ] = ()
+    priority: Annotated[Priority, doc("Its place in the queue for the budget.")] = Priority.MANUAL
+    deadline_seconds: Annotated[
+        int, doc("How long it may be Queued, and then Draining, before it is Overdue.", ge=1, le=2592000)
+    ] = 1800
     check: Check | None = None
+
+
+class Blocker(Model):
+    """Something that a hold waits for."""
+
+    kind: Annotated[str, doc("Pod, ResourceClaim, Process, Node, GPU, GPUNode, NodeHold or FleetPolicy.")]
+    name: Annotated[str, doc("Which one, as name or namespace/name.")]
+    reason: Annotated[str, doc("Why it blocks, in one word.")]
+    message: Annotated[str, doc("What happens next, or what a person can do.")]
+    since: Annotated[Time | None, doc("When it was first seen to block.")] = None
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}: {self.message}"
 
 
 class NodeHoldStatus(Model):
@@ -55,20 +108,41 @@ class NodeHoldStatus(Model):
     conditions: Conditions = ()
     phase: Annotated[HoldPhase | None, doc("Work may start at Ready.")] = None
     scope: Annotated[Scope | None, doc("The scope in force, which may be wider than the one asked for.")] = None
+    widened: Annotated[str, doc("Why the scope is wider.")] = ""
+    charged: Annotated[bool, doc("Whether it counts against the budget. A free hold does not.")] = False
+    admitted_at: Annotated[Time | None, doc("When it left the queue.")] = None
+    deadline: Annotated[Time | None, doc("When this wait becomes Overdue. Nothing is forced then.")] = None
+    blockers: Annotated[tuple[Blocker, ...], doc("What it waits for.")] = ()
+    would_do: Annotated[tuple[str, ...], doc("In Observe mode: what Enforce would do.")] = ()
 
 
 class NodeHold(Object, kw_only=True):
-    """Takes a node, or some of its GPUs, out of service. Deleting it releases them."""
+    """Takes a node, or some of its GPUs, out of service. Deleting it releases them.
+
+    Condition `Ready` is true when work may start, and otherwise names the first blocker. `Overdue` is true when a
+    wait has passed its deadline.
+    """
 
     KIND = Kind(API_VERSION, "NodeHold", "nodeholds")
-    COLUMNS: ClassVar = {"Node": ".spec.node", "Scope": ".spec.scope", "Phase": ".status.phase"}
+    COLUMNS: ClassVar = {
+        "Node": ".spec.node",
+        "Scope": ".status.scope",
+        "Owner": ".spec.owner",
+        "Phase": ".status.phase",
+        "Reason": '.status.conditions[?(@.type=="Ready")].reason',
+    }
     SELECTABLE: ClassVar = (".spec.node",)
     spec: NodeHoldSpec
     status: NodeHoldStatus = field(default_factory=NodeHoldStatus)
 
     @property
     def admitted(self) -> bool:
-        return self.status.phase in (HoldPhase.DRAINING, HoldPhase.READY)
+        """Whether it is in force. A finalizer keeps only a Ready hold so, as its owner may be at work."""
+        return self.ready or (self.status.phase is HoldPhase.DRAINING and not self.deleting)
+
+    @property
+    def ready(self) -> bool:
+        return self.status.phase is HoldPhase.READY
 
     @property
     def scope(self) -> Scope:

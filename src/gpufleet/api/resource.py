@@ -4,7 +4,8 @@ import builtins
 
 from msgspec import field
 
-from gpufleet.api.meta import Kind, Model, Object
+from gpufleet.api.meta import Kind, Model, Object, Time
+from gpufleet.api.names import VENDOR_DRIVERS
 
 
 class Attribute(Model):
@@ -61,6 +62,34 @@ class ResourceSliceSpec(Model):
 class ResourceSlice(Object, kw_only=True):
     KIND = Kind("resource.k8s.io/v1", "ResourceSlice", "resourceslices")
     spec: ResourceSliceSpec
+
+
+class DatedTaint(Taint):
+    time_added: Time | None = None
+
+
+class VendorDevice(Device):
+    taints: tuple[DatedTaint, ...] = ()
+
+    @property
+    def faults(self) -> list[DatedTaint]:
+        """The taints with which its driver keeps new work off it. Effect None only informs."""
+        return [taint for taint in self.taints if taint.effect != "None"]
+
+
+class VendorSliceSpec(ResourceSliceSpec):
+    devices: tuple[VendorDevice, ...] = ()
+
+
+class VendorSlice(ResourceSlice, kw_only=True):
+    """Another driver's slice. It keeps the times that the API server adds, which would make ours differ from it."""
+
+    spec: VendorSliceSpec
+
+    @property
+    def gpu_node(self) -> str:
+        """The node whose GPUs it lists. Empty for other kinds of device."""
+        return self.spec.node_name if self.spec.driver in VENDOR_DRIVERS else ""
 
 
 class AllocatedDevice(Model):

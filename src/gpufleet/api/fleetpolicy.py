@@ -1,0 +1,120 @@
+"""FleetPolicy: whether, and how much, gpufleet may disrupt."""
+
+from enum import StrEnum
+from typing import Annotated, ClassVar, NamedTuple
+
+from msgspec import field
+
+from gpufleet.api.meta import Conditions, Kind, Manifest, Model, Object, Time, doc
+from gpufleet.api.names import API_VERSION
+
+POLICY_NAME = "default"
+PERMITTED = "Permitted"
+
+
+class Mode(StrEnum):
+    OBSERVE = "Observe"
+    ENFORCE = "Enforce"
+
+
+def _count_or_share(name: str, least: int) -> Manifest:
+    value, share = f"self.{name}", "^(100|[1-9]?[0-9])%$"
+    return {
+        "rule": f"!has({value}) || (type({value}) == int ? {value} >= {least} : {value}.matches('{share}'))",
+        "message": f"must be a count of at least {least}, or a share from 0% to 100%",
+        "fieldPath": f".{name}",
+    }
+
+
+def _nodes(amount: int | str, gpu_nodes: int) -> int:
+    return amount if isinstance(amount, int) else -(-int(amount.removesuffix("%")) * gpu_nodes // 100)
+
+
+class Breaker(Model):
+    """Many faults at once point to a common cause, which draining nodes would only make worse."""
+
+    RULES: ClassVar = (_count_or_share("maxFaultyNodes", 1),)
+    enabled: Annotated[bool, doc("False turns it off, and closes it if it has tripped.")] = True
+    max_faulty_nodes: Annotated[
+        int | str, doc("It trips when more nodes than this have new faults. A share of GPU nodes is at least 2.")
+    ] = "20%"
+    window_seconds: Annotated[int, doc("How long a fault counts as new.", ge=1, le=86400)] = 300
+    acknowledged: Annotated[Time | None, doc("Set this to `status.breaker.trippedAt` to close it.")] = None
+
+    def limit(self, gpu_nodes: int) -> int:
+        return max(_nodes(self.max_faulty_nodes, gpu_nodes), 1 if isinstance(self.max_faulty_nodes, int) else 2)
+
+
+class FleetPolicySpec(Model):
+    RULES: ClassVar = (_count_or_share("maxUnavailable", 0),)
+    mode: Annotated[Mode, doc("Observe closes, evicts and resets nothing, and records what it would.")] = Mode.OBSERVE
+    frozen: Annotated[bool, doc("Stops new disruptive steps. Running ones finish, and nodes still return.")] = False
+    max_unavailable: Annotated[
+        int | str, doc("The budget: nodes that may be held, cordoned or NotReady. A share of GPU nodes rounds up.")
+    ] = "10%"
+    breaker: Breaker = field(default_factory=Breaker)
+
+    def limit(self, gpu_nodes: int) -> int:
+        return _nodes(self.max_unavailable, gpu_nodes)
+
+
+class BreakerStatus(Model):
+    tripped_at: Annotated[Time | None, doc("When it tripped. Absent while it is closed.")] = None
+    message: Annotated[str, doc("Why it tripped.")] = ""
+    closed_at: Annotated[Time | None, doc("When it was last closed. Faults up to then never count again.")] = None
+
+
+class FleetPolicyStatus(Model):
+    observed_generation: Annotated[int, doc("The generation that this status describes.")] = 0
+    conditions: Conditions = ()
+    gpu_nodes: Annotated[int, doc("The number of which shares are taken.")] = 0
+    max_unavailable: Annotated[int, doc("The budget, in nodes.")] = 0
+    breaker: BreakerStatus = field(default_factory=BreakerStatus)
+
+
+class FleetPolicy(Object, kw_only=True):
+    """Limits all disruption. There is one, named `default`. Without it the mode is Observe.
+
+    Condition `Permitted` says whether RBAC gives the operator the rights to disrupt. `Enforcing` says whether new
+    disruptive steps may start, and why not.
+    """
+
+    KIND = Kind(API_VERSION, "FleetPolicy", "fleetpolicies")
+    COLUMNS: ClassVar = {
+        "Mode": ".spec.mode",
+        "Budget": ".status.maxUnavailable",
+        "Enforcing": '.status.conditions[?(@.type=="Enforcing")].status',
+        "Reason": '.status.conditions[?(@.type=="Enforcing")].reason',
+    }
+    RULES: ClassVar = (
+        {"rule": f"self.metadata.name == '{POLICY_NAME}'", "message": f"metadata.name must be {POLICY_NAME}"},
+    )
+    spec: FleetPolicySpec = field(default_factory=FleetPolicySpec)
+    status: FleetPolicyStatus = field(default_factory=FleetPolicyStatus)
+
+
+class Halt(NamedTuple):
+    """`reason` is Observe, NotPermitted, Frozen or BreakerTripped."""
+
+    reason: str
+    message: str
+
+    @property
+    def observing(self) -> bool:
+        return self.reason in ("Observe", "NotPermitted")
+
+
+def halt(policy: FleetPolicy | None) -> Halt | None:
+    """Why no new disruptive step may start, or None if one may."""
+    if policy is None:
+        return Halt("Observe", f"there is no FleetPolicy named {POLICY_NAME}, so the mode is Observe")
+    if policy.spec.mode is Mode.OBSERVE:
+        return Halt("Observe", "the FleetPolicy's mode is Observe")
+    for each in policy.status.conditions:
+        if each.type == PERMITTED and each.status != "True":
+            return Halt("NotPermitted", each.message)
+    if policy.spec.frozen:
+        return Halt("Frozen", "the fleet is frozen until `gpufleet freeze --off`")
+    if policy.status.breaker.tripped_at:
+        return Halt("BreakerTripped", "the breaker has tripped, until `gpufleet freeze --reset-breaker`")
+    return None

@@ -1,0 +1,1 @@
+"""The ledger of disruption: the only code that closes a node or evicts a pod."""

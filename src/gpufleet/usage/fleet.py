@@ -1,0 +1,44 @@
+"""The caches that the operator's features share."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from gpufleet.api.core import Node
+from gpufleet.api.fleetpolicy import POLICY_NAME, FleetPolicy
+from gpufleet.api.gpunode import GPUNode
+from gpufleet.api.names import DRIVER
+from gpufleet.api.nodehold import NodeHold
+from gpufleet.api.resource import VendorSlice
+from gpufleet.kube.informer import Index, Informer
+from gpufleet.kube.process import Process
+
+
+@dataclass(frozen=True)
+class Fleet:
+    nodes: Informer[Node]
+    gpu_nodes: Informer[GPUNode]
+    holds: Informer[NodeHold]
+    holds_by_node: Index[NodeHold]
+    policies: Informer[FleetPolicy]
+    # Every other driver's slices, as a field selector cannot name several. The index has only GPU vendors'.
+    slices: Informer[VendorSlice]
+    slices_by_node: Index[VendorSlice]
+
+    @classmethod
+    def watch(cls, process: Process) -> Self:
+        """The caches start to fill at the caller's next `await`. Add indexes and subscribers before it."""
+        holds = process.watch(NodeHold)
+        slices = process.watch(VendorSlice, fields=f"spec.driver!={DRIVER}")
+        return cls(
+            nodes=process.watch(Node),
+            gpu_nodes=process.watch(GPUNode),
+            holds=holds,
+            holds_by_node=holds.index(lambda hold: [hold.spec.node]),
+            policies=process.watch(FleetPolicy),
+            slices=slices,
+            slices_by_node=slices.index(lambda each: [each.gpu_node] if each.gpu_node else []),
+        )
+
+    @property
+    def policy(self) -> FleetPolicy | None:
+        return self.policies.get(POLICY_NAME)
