@@ -127,3 +127,7 @@ class ResourceClaim(Object, kw_only=True):
     @property
     def devices(self) -> tuple[AllocatedDevice, ...]:
         return self.status.allocation.devices.results if self.status.allocation else ()
+
+
+class DeviceTaintRule(Object, kw_only=True):
+    KIND = Kind("resource.k8s.io/v1alpha3", "DeviceTaintRule", "devicetaintrules")

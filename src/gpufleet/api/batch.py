@@ -1,0 +1,71 @@
+"""Jobs, and as much of their pods as tells how they ended."""
+
+from msgspec import field
+
+from gpufleet.api.meta import Conditions, Kind, Model, Object, Time
+
+
+class Waiting(Model):
+    reason: str = ""
+    message: str = ""
+
+
+class Terminated(Model):
+    exit_code: int
+    reason: str = ""
+    message: str = ""
+    finished_at: Time | None = None
+
+
+class ContainerState(Model):
+    waiting: Waiting | None = None
+    terminated: Terminated | None = None
+
+
+class ContainerStatus(Model):
+    state: ContainerState = field(default_factory=ContainerState)
+
+
+class JobPodSpec(Model):
+    node_name: str = ""
+    termination_grace_period_seconds: int = 30
+
+
+class JobPodStatus(Model):
+    phase: str = ""
+    message: str = ""
+    init_container_statuses: tuple[ContainerStatus, ...] = ()
+    container_statuses: tuple[ContainerStatus, ...] = ()
+
+
+class JobPod(Object, kw_only=True):
+    KIND = Kind("v1", "Pod", "pods")
+    spec: JobPodSpec = field(default_factory=JobPodSpec)
+    status: JobPodStatus = field(default_factory=JobPodStatus)
+
+    @property
+    def finished(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+
+class PodTemplate(Model):
+    spec: JobPodSpec = field(default_factory=JobPodSpec)
+
+
+class JobSpec(Model):
+    active_deadline_seconds: int = 0
+    template: PodTemplate = field(default_factory=PodTemplate)
+
+
+class JobStatus(Model):
+    conditions: Conditions = ()
+
+
+class Job(Object, kw_only=True):
+    KIND = Kind("batch/v1", "Job", "jobs")
+    spec: JobSpec = field(default_factory=JobSpec)
+    status: JobStatus = field(default_factory=JobStatus)
+
+    @property
+    def node(self) -> str:
+        return self.spec.template.spec.node_name

@@ -1,0 +1,234 @@
+"""GPURecoveryPlan: which GPUs are repaired, how, and on whose say."""
+
+from enum import StrEnum
+from typing import Annotated, ClassVar, Literal
+
+from msgspec import Meta, field
+
+from gpufleet.api.gpunode import GPU
+from gpufleet.api.meta import Conditions, Kind, Model, Object, Time, doc
+from gpufleet.api.names import API_VERSION, Vendor
+
+FIRMWARE_FILE_PATTERN = r"^[a-zA-Z0-9_][a-zA-Z0-9._-]*$"
+_IMAGE_PATTERN = r"^[a-zA-Z0-9][a-zA-Z0-9._:/@-]*$"
+_DAY = 24 * 3600
+
+
+class Remedy(StrEnum):
+    """What a repair can do to a GPU."""
+
+    RESET = "reset"
+    SBR = "sbr"
+    SLOT = "slot"
+    AMC = "amc"
+    REFLASH = "reflash"
+    REBOOT = "reboot"
+
+    @property
+    def is_reset(self) -> bool:
+        return self not in (Remedy.REFLASH, Remedy.REBOOT)
+
+    @property
+    def uses_xpu_smi(self) -> bool:
+        return self not in (Remedy.RESET, Remedy.REBOOT)
+
+    def suits(self, vendor: Vendor) -> bool:
+        return self is Remedy.REBOOT or self.uses_xpu_smi == (vendor is Vendor.INTEL)
+
+
+class Need(StrEnum):
+    """The least that cures a fault, from mildest to harshest."""
+
+    RESET = "reset"
+    REBOOT = "reboot"
+    REFLASH = "reflash"
+    REPLACE = "replace"
+
+
+NodeLabels = Annotated[dict[str, str], doc("Labels that the node must have.", max_length=32)]
+
+
+class GPUSelector(Model):
+    """Which GPUs. An empty field matches all."""
+
+    vendor: Annotated[Vendor | None, doc("Who made them.")] = None
+    device_ids: Annotated[
+        tuple[Annotated[str, Meta(pattern=r"^0x[0-9a-f]{4}$")], ...],
+        doc("PCI device ids, such as 0xe20b.", max_length=64),
+    ] = ()
+    node_labels: NodeLabels = {}
+
+
+class Rung(Model):
+    action: Annotated[Remedy, doc("reset is for NVIDIA and AMD; sbr, slot, amc and reflash are for Intel.")]
+    attempts: Annotated[int, doc("How often it is tried on one GPU within `windowSeconds`.", ge=1, le=5)] = 1
+
+
+DEFAULT_LADDER = (Rung(Remedy.RESET, 2), Rung(Remedy.SBR, 2), Rung(Remedy.REFLASH), Rung(Remedy.REBOOT))
+
+
+class Approval(Model):
+    """Lets actions start."""
+
+    RULES: ClassVar = (
+        {
+            "rule": "!has(self.resetType) || self.resetType in ['sbr', 'slot', 'amc']",
+            "fieldPath": ".resetType",
+            "message": "must be sbr, slot or amc",
+        },
+    )
+    id: Annotated[str, doc("Its name in status.", pattern=r"^[a-z0-9][a-z0-9-]*$", max_length=63)]
+    standing: Annotated[bool, doc("If false it is used once, by all the repairs that wait when it first matches.")] = (
+        False
+    )
+    actions: Annotated[
+        tuple[Remedy, ...], doc("Empty means every kind of reset. reboot and reflash must be named.", max_length=6)
+    ] = ()
+    node: Annotated[str, doc("Only on this node.", max_length=253)] = ""
+    node_labels: NodeLabels = {}
+    reset_type: Annotated[Remedy | None, doc("On Intel GPUs, the reset to run in place of the ladder's.")] = None
+    comment: Annotated[str, doc("For people.", max_length=1024)] = ""
+
+
+class TaintTrigger(Model):
+    key: Annotated[str, doc("The key of a taint in a vendor driver's ResourceSlices.", min_length=1, max_length=317)]
+    need: Annotated[Need, doc("The least that cures it.")]
+
+
+class XpuSmi(Model):
+    """Runs Intel's resets and reflash."""
+
+    image: Annotated[str, doc("An image with xpu-smi and /bin/sh.", pattern=_IMAGE_PATTERN, max_length=512)]
+    pull_policy: Annotated[Literal["Always", "IfNotPresent", "Never"], doc("For the firmware image too.")] = (
+        "IfNotPresent"
+    )
+    pull_secret: Annotated[
+        str, doc("A Secret in gpufleet's namespace, for both images.", pattern=r"^[a-z0-9.-]*$", max_length=253)
+    ] = ""
+
+
+class Firmware(Model):
+    """What a reflash writes."""
+
+    image: Annotated[str, doc("An image with cp, and the file in /fwupdate.", pattern=_IMAGE_PATTERN, max_length=512)]
+    file: Annotated[str, doc("The file's name.", pattern=FIRMWARE_FILE_PATTERN, max_length=255)]
+
+
+class Timeouts(Model):
+    self_recovery_seconds: Annotated[int, doc("For amdgpu's own reset, before a repair opens.", ge=0, le=3600)] = 30
+    drain_seconds: Annotated[int, doc("For a drain. The hold is then dropped for as long again.", ge=1, le=_DAY)] = 1800
+    reset_seconds: Annotated[int, doc("For a reset's Job.", ge=1, le=_DAY)] = 300
+    reflash_seconds: Annotated[int, doc("For a reflash's Job.", ge=1, le=_DAY)] = 600
+    reboot_seconds: Annotated[int, doc("For the node to return with a new boot id.", ge=1, le=_DAY)] = 1800
+    check_seconds: Annotated[int, doc("For the GPU to answer afterwards.", ge=1, le=3600)] = 120
+    settle_seconds: Annotated[int, doc("How long it must then stay well.", ge=0, le=3600)] = 5
+
+
+def _listed_by(key: str) -> dict[str, object]:
+    return {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": [key]}
+
+
+DEFAULT_WINDOW_SECONDS, DEFAULT_KEEP_SECONDS = 3 * _DAY, 7 * _DAY
+
+
+class GPURecoveryPlanSpec(Model):
+    RULES: ClassVar = (
+        {
+            "rule": "has(self.xpuSmi) || !has(self.ladder) || self.ladder.all(r, r.action in ['reset', 'reboot'])",
+            "fieldPath": ".xpuSmi",
+            "message": "is needed for sbr, slot, amc and reflash",
+        },
+        {
+            "rule": "has(self.xpuSmi) || !has(self.firmware)",
+            "fieldPath": ".xpuSmi",
+            "message": "is needed to write firmware",
+        },
+        {
+            "rule": "has(self.firmware) || !has(self.ladder) || self.ladder.all(r, r.action != 'reflash')",
+            "fieldPath": ".firmware",
+            "message": "is needed for reflash",
+        },
+        {
+            "rule": "!has(self.firmware) || has(self.selector) && has(self.selector.deviceIds) "
+            "&& size(self.selector.deviceIds) > 0",
+            "fieldPath": ".selector.deviceIds",
+            "message": "must name the devices that the firmware is for",
+        },
+        {
+            "rule": f"(has(self.keepSeconds) ? self.keepSeconds : {DEFAULT_KEEP_SECONDS}) >= "
+            f"(has(self.windowSeconds) ? self.windowSeconds : {DEFAULT_WINDOW_SECONDS})",
+            "fieldPath": ".keepSeconds",
+            "message": "must be at least windowSeconds, since attempts are counted from the repairs that are kept",
+        },
+    )
+    selector: GPUSelector = field(default_factory=GPUSelector)
+    ladder: Annotated[
+        tuple[Rung, ...],
+        doc(
+            "Actions in the order of trying. Empty means reset or sbr twice, reflash once and reboot once.",
+            max_length=6,
+            extra_json_schema=_listed_by("action"),
+        ),
+    ] = ()
+    approvals: Annotated[
+        tuple[Approval, ...],
+        doc("No action starts without one. The first match wins.", max_length=64, extra_json_schema=_listed_by("id")),
+    ] = ()
+    taints: Annotated[
+        tuple[TaintTrigger, ...],
+        doc("Health taints besides the built-in ones.", max_length=32, extra_json_schema=_listed_by("key")),
+    ] = ()
+    xpu_smi: XpuSmi | None = None
+    firmware: Firmware | None = None
+    timeouts: Timeouts = field(default_factory=Timeouts)
+    window_seconds: Annotated[int, doc("How long an attempt counts against its GPU.", ge=1, le=365 * _DAY)] = (
+        DEFAULT_WINDOW_SECONDS
+    )
+    keep_seconds: Annotated[int, doc("How long a finished repair is kept.", ge=1, le=365 * _DAY)] = DEFAULT_KEEP_SECONDS
+
+
+class Grant(Model):
+    repair: Annotated[str, doc("The GPURepair's name.")]
+    uid: Annotated[str, doc("Its UID.")]
+    action: Annotated[Remedy, doc("What it waited to do.")]
+    after_attempts: Annotated[int, doc("How many attempts it had made by then.")] = 0
+
+
+class ApprovalUse(Model):
+    id: Annotated[str, doc("The approval.")]
+    used_at: Annotated[Time, doc("When it was used.")]
+    grants: Annotated[tuple[Grant, ...], doc("The repairs that it lets make one attempt each.")]
+
+
+class GPURecoveryPlanStatus(Model):
+    observed_generation: Annotated[int, doc("The generation that this status describes.")] = 0
+    conditions: Conditions = ()
+    used_approvals: Annotated[
+        tuple[ApprovalUse, ...], doc("Spent approvals. A standing one's use is recorded in each repair.")
+    ] = ()
+
+
+class GPURecoveryPlan(Object, kw_only=True):
+    """Says which GPUs are repaired, with which actions, and which of them are approved.
+
+    Of the plans that select a GPU, the first by name applies. A GPU that no plan selects is fenced and left alone.
+    """
+
+    KIND = Kind(API_VERSION, "GPURecoveryPlan", "gpurecoveryplans")
+    COLUMNS: ClassVar = {"Vendor": ".spec.selector.vendor", "Ready": '.status.conditions[?(@.type=="Ready")].status'}
+    spec: GPURecoveryPlanSpec = field(default_factory=GPURecoveryPlanSpec)
+    status: GPURecoveryPlanStatus = field(default_factory=GPURecoveryPlanStatus)
+
+    def selects(self, gpu: GPU, node_labels: dict[str, str]) -> bool:
+        selector = self.spec.selector
+        return (
+            selector.vendor in (None, gpu.vendor)
+            and (not selector.device_ids or gpu.device_id in selector.device_ids)
+            and selector.node_labels.items() <= node_labels.items()
+        )
+
+    def lacks_for(self, action: Remedy) -> str:
+        """The field without which this plan cannot run `action`, if any."""
+        if action.uses_xpu_smi and not self.spec.xpu_smi:
+            return "spec.xpuSmi"
+        return "spec.firmware" if action is Remedy.REFLASH and not self.spec.firmware else ""

@@ -1,0 +1,148 @@
+"""GPURepair: one GPU's way from a fault back to service, with the evidence."""
+
+from enum import StrEnum
+from typing import Annotated, ClassVar
+
+from msgspec import field
+
+from gpufleet.api.meta import Conditions, Kind, Model, Object, Time, doc
+from gpufleet.api.names import API_VERSION, Vendor
+from gpufleet.api.recoveryplan import Need, Remedy
+
+PCI_PATTERN = r"^[0-9a-f]{4,8}:[0-9a-f]{2}:[01][0-9a-f]\.[0-7]$"
+
+
+class RepairPhase(StrEnum):
+    OBSERVED = "Observed"
+    WAITING = "Waiting"
+    NEEDS_APPROVAL = "NeedsApproval"
+    REPAIRING = "Repairing"
+    NEEDS_REPLACEMENT = "NeedsReplacement"
+    SUCCEEDED = "Succeeded"
+    RECOVERED = "Recovered"
+    CANCELLED = "Cancelled"
+
+    @property
+    def final(self) -> bool:
+        return self in (RepairPhase.SUCCEEDED, RepairPhase.RECOVERED, RepairPhase.CANCELLED)
+
+
+class Step(StrEnum):
+    QUEUE = "Queue"
+    DRAIN = "Drain"
+    ACTION = "Action"
+    BOOT = "Boot"
+    CHECK = "Check"
+    RETRY = "Retry"
+
+
+class Outcome(StrEnum):
+    HEALED = "Healed"
+    NOT_HEALED = "NotHealed"
+    FAILED = "Failed"
+    ABANDONED = "Abandoned"
+
+
+class Fault(Model):
+    title: Annotated[str, doc("An incident's source and code, or a vendor's taint.")]
+    need: Annotated[Need, doc("The least that cures it.")]
+    message: Annotated[str, doc("The kernel's line, the reading, or the driver that set the taint.")] = ""
+
+
+class Attempt(Model):
+    """One action, recorded before anything is done for it."""
+
+    number: Annotated[int, doc("From 1.")]
+    action: Annotated[Remedy, doc("What is done.")]
+    rung: Annotated[Remedy, doc("The rung that it counts against, which differs where an approval chose the reset.")]
+    approval: Annotated[str, doc("What allowed it: plan/ID or repair/ID.")]
+    name: Annotated[str, doc("The name of its NodeHold and of its Job.")]
+    boot_id: Annotated[str, doc("The boot that had the fault. In any other, the Job does nothing.")]
+    started_at: Annotated[Time, doc("When it was recorded.")]
+    finished_at: Annotated[Time | None, doc("When it ended.")] = None
+    outcome: Annotated[Outcome | None, doc("Abandoned means that the action never started, and does not count.")] = None
+    message: Annotated[str, doc("The evidence for the outcome.")] = ""
+    log: Annotated[str, doc("The end of the Job's output.")] = ""
+
+
+class RepairApproval(Model):
+    """Lets this repair make one attempt. `gpufleet approve` writes it."""
+
+    id: Annotated[str, doc("A new id allows a new attempt.", pattern=r"^[a-z0-9][a-z0-9-]*$", max_length=63)]
+    action: Annotated[Remedy, doc("What to run next, whatever the ladder says.")]
+
+
+class GPURepairSpec(Model):
+    RULES: ClassVar = (
+        *(
+            {"rule": f"self.{name} == oldSelf.{name}", "fieldPath": f".{name}", "message": "cannot be changed"}
+            for name in ("node", "pci", "vendor", "plan")
+        ),
+        {
+            "rule": "!has(self.approval) || self.approval.action == 'reboot' "
+            "|| (self.approval.action == 'reset') != (self.vendor == 'intel')",
+            "fieldPath": ".approval.action",
+            "message": "reset is for NVIDIA and AMD; sbr, slot, amc and reflash are for Intel",
+        },
+    )
+    node: Annotated[str, doc("The node's name.", pattern=r"^[a-z0-9][a-z0-9.-]*$", max_length=253)]
+    pci: Annotated[str, doc("The GPU's address, such as 0000:9b:00.0.", pattern=PCI_PATTERN, max_length=16)]
+    vendor: Annotated[Vendor, doc("Who made the GPU.")]
+    plan: Annotated[str, doc("The GPURecoveryPlan.", min_length=1, max_length=253)]
+    uuid: Annotated[str, doc("The GPU's UUID.")] = ""
+    serial: Annotated[str, doc("Its serial number.")] = ""
+    earlier_attempts: Annotated[
+        tuple[Remedy, ...], doc("The rungs that earlier repairs of this GPU used within the plan's window.")
+    ] = ()
+    approval: RepairApproval | None = None
+
+
+class GPURepairStatus(Model):
+    observed_generation: Annotated[int, doc("The generation that this status describes.")] = 0
+    conditions: Conditions = ()
+    phase: Annotated[RepairPhase | None, doc("The last three are final. Recovered: the fault went by other means.")] = (
+        None
+    )
+    message: Annotated[str, doc("What it waits for and what happens next, or how it ended.")] = ""
+    action: Annotated[Remedy | None, doc("The action in hand, or the next one.")] = None
+    step: Annotated[Step | None, doc("What it waits for. A step shows once it has lasted 30 seconds.")] = None
+    since: Annotated[Time | None, doc("When that step began.")] = None
+    deadline: Annotated[Time | None, doc("When it gives up on that step.")] = None
+    boot_id: Annotated[str, doc("The latest boot that is known to have the fault.")] = ""
+    faults: Annotated[tuple[Fault, ...], doc("Up to 16 of the faults that it has seen.")] = ()
+    attempts: Annotated[tuple[Attempt, ...], doc("Its attempts, oldest first.")] = ()
+    finished_at: Annotated[Time | None, doc("When it reached a final phase.")] = None
+    expires_at: Annotated[Time | None, doc("When it is deleted.")] = None
+
+    @property
+    def attempt(self) -> Attempt | None:
+        """The attempt in hand."""
+        return self.attempts[-1] if self.attempts and not self.attempts[-1].outcome else None
+
+    @property
+    def made(self) -> list[Attempt]:
+        """The attempts that have ended, and that count."""
+        return [each for each in self.attempts if each.outcome not in (None, Outcome.ABANDONED)]
+
+
+class GPURepair(Object, kw_only=True):
+    """One GPU's repair: its faults, attempts and evidence. The operator creates it; a user writes only `approval`.
+
+    Condition `Repaired` is true once the GPU is well again.
+    """
+
+    KIND = Kind(API_VERSION, "GPURepair", "gpurepairs")
+    COLUMNS: ClassVar = {
+        "Node": ".spec.node",
+        "GPU": ".spec.pci",
+        "Phase": ".status.phase",
+        "Action": ".status.action",
+        "Message": ".status.message",
+    }
+    SELECTABLE: ClassVar = (".spec.node",)
+    spec: GPURepairSpec
+    status: GPURepairStatus = field(default_factory=GPURepairStatus)
+
+    @property
+    def finished(self) -> bool:
+        return self.status.phase is not None and self.status.phase.final

@@ -1,0 +1,122 @@
+"""`gpufleet approve`, `gpufleet history`, and `gpufleet act`, which action Jobs run."""
+
+import asyncio
+import secrets
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gpufleet.api.errors import FleetError, InputError
+from gpufleet.cli.output import Context, Format, Kubeconfig, Output, print_table, printable, report
+
+if TYPE_CHECKING:
+    from gpufleet.api.recoveryplan import Remedy
+    from gpufleet.api.repair import GPURepair
+    from gpufleet.insight.history import History
+
+
+def approve(
+    repair: Annotated[str, typer.Argument(help="A GPURepair, as `kubectl get gpurepairs` lists them.")],
+    action: Annotated[
+        str | None,
+        typer.Option(help="Run this in place of the next action: reset, sbr, slot, amc, reflash or reboot."),
+    ] = None,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Let a repair make its next attempt."""
+    from gpufleet.api.recoveryplan import Remedy
+    from gpufleet.api.repair import GPURepair
+    from gpufleet.kube.client import Client
+
+    if action is not None and action not in list(Remedy):
+        raise InputError(f"--action must be one of {', '.join(Remedy)}, not {action!r}")
+    if not repair:
+        raise InputError("the repair's name is empty")
+
+    async def run() -> None:
+        async with Client("gpufleet-cli", kubeconfig, context) as client:
+            found = await client.get(GPURepair, repair)
+            if not found:
+                raise FleetError(f"there is no GPURepair {repair}; `kubectl get gpurepairs` lists them")
+            chosen = _approvable(found, Remedy(action) if action else None)
+            approval = {"id": secrets.token_hex(4), "action": chosen}
+            await client.patch(found, {"spec": {"approval": approval}}, if_unchanged=True)
+            print(f"approved one {chosen} for GPU {found.spec.pci} of {found.spec.node}")
+
+    asyncio.run(run())
+
+
+def _approvable(repair: "GPURepair", asked: "Remedy | None") -> "Remedy":
+    status = repair.status
+    if repair.finished:
+        raise FleetError(f"{repair.name} is over: {status.phase}")
+    if status.attempt:
+        raise FleetError(f"{repair.name} needs no approval: its {status.attempt.action} is under way")
+    if asked and not asked.suits(repair.spec.vendor):
+        raise InputError(f"--action {asked} is not for {repair.spec.vendor} GPUs")
+    if chosen := asked or status.action:
+        return chosen
+    raise FleetError(f"{repair.name} has no next action ({status.message}); --action names one to try")
+
+
+def history(
+    gpu: Annotated[str, typer.Argument(help="A UUID, a serial number, NODE/INDEX or NODE/PCI-ADDRESS.")],
+    output: Output = Format.TABLE,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """List a GPU's faults and repairs, with its serial number."""
+    from gpufleet.api.gpunode import GPUNode
+    from gpufleet.api.repair import GPURepair
+    from gpufleet.insight.history import history_of
+    from gpufleet.kube.client import Client
+
+    async def read() -> "History":
+        async with Client("gpufleet-cli", kubeconfig, context) as client:
+            return history_of(gpu, await client.list(GPUNode), await client.list(GPURepair))
+
+    found = asyncio.run(read())
+    report(found, output, lambda: _print_history(found))
+
+
+def _print_history(found: "History") -> None:
+    print(printable(" ".join(filter(None, [found.model, found.uuid, f"at {found.node}/{found.pci}: {found.health}"]))))
+    print(printable(f"Serial number: {found.serial or 'unknown'}"), end="\n\n")
+    if not found.entries:
+        print("No faults and no repairs.")
+        return
+    rows = [
+        (f"{each.time:%Y-%m-%d %H:%M:%SZ}", each.kind, each.what, each.result, each.detail) for each in found.entries
+    ]
+    print_table(["TIME", "KIND", "WHAT", "RESULT", "DETAIL"], rows)
+
+
+class HostAction(StrEnum):
+    RESET_NVIDIA = "reset-nvidia"
+    RESET_AMD = "reset-amd"
+    REBOOT = "reboot"
+
+
+def act(
+    action: HostAction,
+    host_root: Annotated[Path, typer.Option(help="Where the node's root is mounted.")],
+    boot_id: Annotated[str, typer.Option(help="Do nothing unless the node is still in this boot.")],
+    pci: Annotated[str, typer.Option(help="The GPU to reset.")] = "",
+    result_file: Annotated[Path | None, typer.Option(help="Gets the end of the output.")] = None,
+) -> None:
+    """Reset a GPU or reboot the node. Repair's Jobs run this."""
+    from functools import partial
+
+    from gpufleet.rollout.arguments import checked_pci
+    from gpufleet.rollout.host import amd, nvidia, reboot
+    from gpufleet.rollout.host.guard import run_in_boot
+
+    root = host_root.absolute()
+    if action is HostAction.REBOOT:
+        run_in_boot(partial(reboot.reboot, root), root, boot_id, result_file)
+    else:
+        reset = nvidia.reset if action is HostAction.RESET_NVIDIA else amd.reset
+        run_in_boot(partial(reset, root, checked_pci(pci)), root, boot_id, result_file)

@@ -1,0 +1,1 @@
+"""Takes a faulty GPU through approval, hold, action and check, back to service."""

@@ -1,0 +1,82 @@
+"""The action step: one Job for one attempt, and for a reboot, the new boot id that proves it."""
+
+from datetime import timedelta
+
+from gpufleet.api.batch import Job
+from gpufleet.api.meta import Manifest
+from gpufleet.api.recoveryplan import Remedy
+from gpufleet.api.repair import Attempt, Outcome, Step
+from gpufleet.repair.case import FEATURE, Case, End, Wait
+from gpufleet.rollout import xpu_smi
+from gpufleet.rollout.arguments import checked_pci
+from gpufleet.rollout.jobs import RECORD_FINALIZER, Program, action_job, host_program
+from gpufleet.rollout.result import give_up_at, progress
+
+# `gpufleet act` exits with this when it could not do its work. Any other end may be the shutdown itself.
+_REFUSED = 1
+
+
+def start(case: Case, attempt: Attempt) -> Wait:
+    view = case.view
+    if view.halt:
+        return Wait(Step.QUEUE, f"{attempt.action} does not start: {view.halt.message}")
+    if not view.current:
+        return Wait(Step.QUEUE, f"{attempt.action} waits for the GPUNode to describe the node's present boot")
+    # Holds work in turn, but one that was deleted early no longer shields its Job.
+    if other := next((job for job in view.jobs if RECORD_FINALIZER in job.metadata.finalizers), None):
+        return Wait(Step.QUEUE, f"{attempt.action} waits for Job {other.name} to end")
+    return Wait(Step.ACTION, f"{attempt.action} starts in Job {attempt.name}", job=_job(case, attempt))
+
+
+def wait_for_action(case: Case, attempt: Attempt, job: Job) -> Wait | End | None:
+    """None once the GPU is to be checked."""
+    if attempt.action is Remedy.REBOOT:
+        return _wait_for_boot(case, attempt, job)
+    result = case.view.result_of(job)
+    if not result:
+        pods = case.view.pods_of(job)
+        return Wait(Step.ACTION, f"{attempt.action} runs in Job {job.name}: {progress(pods)}", give_up_at(job, pods))
+    if result.succeeded or case.view.boot_id != attempt.boot_id:
+        return None
+    return End(Outcome.FAILED, f"the Job failed: {result.summary}")
+
+
+def _wait_for_boot(case: Case, attempt: Attempt, job: Job) -> Wait | End | None:
+    if case.view.boot_id not in ("", attempt.boot_id):
+        return None
+    result = case.view.result_of(job)
+    if result and result.exit_code == _REFUSED:
+        return End(Outcome.FAILED, f"the Job failed: {result.summary}")
+    assert job.metadata.creation_timestamp
+    seconds = job.spec.active_deadline_seconds
+    deadline = job.metadata.creation_timestamp + timedelta(seconds=seconds)
+    if case.view.now >= deadline:
+        return End(Outcome.FAILED, f"the node showed no new boot id in {seconds} s")
+    return Wait(Step.BOOT, f"waits for the node to return from boot {attempt.boot_id}", deadline)
+
+
+def _job(case: Case, attempt: Attempt) -> Manifest:
+    timeouts = case.terms.timeouts
+    seconds = {Remedy.REBOOT: timeouts.reboot_seconds, Remedy.REFLASH: timeouts.reflash_seconds}
+    return action_job(
+        attempt.name,
+        case.view.settings.namespace,
+        case.repair.spec.node,
+        _program(case, attempt),
+        feature=FEATURE,
+        owner=case.repair,
+        deadline_seconds=seconds.get(attempt.action, timeouts.reset_seconds),
+    )
+
+
+def _program(case: Case, attempt: Attempt) -> Program:
+    spec, terms, settings = case.repair.spec, case.terms, case.view.settings
+    if attempt.action is Remedy.REBOOT:
+        return host_program(settings, "reboot", attempt.boot_id)
+    if attempt.action is Remedy.RESET:
+        return host_program(settings, f"reset-{spec.vendor}", attempt.boot_id, f"--pci={checked_pci(spec.pci)}")
+    assert terms.xpu_smi
+    if attempt.action is Remedy.REFLASH:
+        assert terms.firmware
+        return xpu_smi.reflash_program(terms.xpu_smi, terms.firmware, spec.pci)
+    return xpu_smi.reset_program(terms.xpu_smi, attempt.action, spec.pci)

@@ -1,0 +1,105 @@
+"""The objects that repair reads, by node."""
+
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Any
+
+from gpufleet.api.batch import Job, JobPod
+from gpufleet.api.fleetpolicy import halt
+from gpufleet.api.recoveryplan import GPURecoveryPlan
+from gpufleet.api.repair import GPURepair
+from gpufleet.api.resource import DeviceTaintRule
+from gpufleet.kube.client import ApiError, Client, T, path_of
+from gpufleet.kube.controller import now
+from gpufleet.kube.informer import Informer
+from gpufleet.kube.process import Process
+from gpufleet.repair.case import NodeView
+from gpufleet.repair.fence import NODE_ANNOTATION
+from gpufleet.rollout.jobs import ACTION_LABEL, JobSettings
+from gpufleet.usage.fleet import Fleet
+
+
+async def serves_taint_rules(client: Client) -> bool:
+    try:
+        await client.request("GET", path_of(DeviceTaintRule.KIND), {"limit": "1"})
+    except ApiError as error:
+        if error.status == HTTPStatus.NOT_FOUND:
+            return False
+        raise
+    return True
+
+
+class Caches:
+    def __init__(self, process: Process, fleet: Fleet, settings: JobSettings, *, taint_rules: bool) -> None:
+        self.fleet = fleet
+        self.settings = settings
+        self.plans = process.watch(GPURecoveryPlan)
+        self.repairs = process.watch(GPURepair)
+        self.jobs = process.watch(Job, settings.namespace, labels=ACTION_LABEL)
+        self.pods = process.watch(JobPod, settings.namespace, labels=ACTION_LABEL)
+        self.taint_rules = process.watch(DeviceTaintRule) if taint_rules else None
+        self.repairs_by_node = self.repairs.index(lambda each: [each.spec.node])
+        self.repairs_by_phase = self.repairs.index(lambda each: [each.status.phase or ""])
+        self._jobs_by_node = self.jobs.index(lambda each: [each.node])
+        self._pods_by_node = self.pods.index(lambda each: [each.spec.node_name])
+        self._rules_by_node = self.taint_rules.index(lambda each: [_node_of(each)]) if self.taint_rules else None
+
+    def view(self, node: str) -> NodeView:
+        return NodeView(
+            now=now(),
+            settings=self.settings,
+            node=self.fleet.nodes.get(node),
+            gpu_node=self.fleet.gpu_nodes.get(node),
+            plans=self.plans.all(),
+            halt=halt(self.fleet.policy),
+            repairs=self.repairs_by_node[node],
+            slices=self.fleet.slices_by_node[node],
+            holds=self.fleet.holds_by_node[node],
+            taint_rules=None if self._rules_by_node is None else self._rules_by_node[node],
+            jobs=self._jobs_by_node[node],
+            pods=self._pods_by_node[node],
+        )
+
+    def nodes(self) -> set[str]:
+        """Every node that may have something to repair or to release."""
+        return {
+            *(each.name for each in self.fleet.gpu_nodes.all()),
+            *self.repairs_by_node,
+            *self.fleet.holds_by_node,
+            *self._jobs_by_node,
+            *(self._rules_by_node or ()),
+        } - {""}
+
+    def subscribe(self, wake: Callable[[str], None]) -> None:
+        """`wake(node)` is called when that node's view has changed."""
+
+        def follow(informer: Informer[T], node_of: Callable[[T], str]) -> None:
+            def on_change(old: T | None, new: T | None) -> None:
+                if (item := new or old) and (node := node_of(item)):
+                    wake(node)
+
+            informer.subscribe(on_change)
+
+        def wake_all_if(differs: Callable[[Any], object]) -> Callable[[Any, Any], None]:
+            def on_change(old: Any, new: Any) -> None:
+                if differs(old) != differs(new):
+                    for node in self.nodes():
+                        wake(node)
+
+            return on_change
+
+        follow(self.fleet.nodes, lambda each: each.name)
+        follow(self.fleet.gpu_nodes, lambda each: each.name)
+        follow(self.fleet.holds, lambda each: each.spec.node)
+        follow(self.fleet.slices, lambda each: each.gpu_node)
+        follow(self.repairs, lambda each: each.spec.node)
+        follow(self.jobs, lambda each: each.node)
+        follow(self.pods, lambda each: each.spec.node_name)
+        if self.taint_rules:
+            follow(self.taint_rules, _node_of)
+        self.fleet.policies.subscribe(wake_all_if(halt))
+        self.plans.subscribe(wake_all_if(lambda plan: plan and (plan.spec, plan.deleting, plan.status.used_approvals)))
+
+
+def _node_of(rule: DeviceTaintRule) -> str:
+    return rule.metadata.annotations.get(NODE_ANNOTATION, "")

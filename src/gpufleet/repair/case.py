@@ -1,0 +1,140 @@
+"""What the rules see of one repair, and the forms in which its steps answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import cached_property
+
+from gpufleet.api.batch import Job, JobPod
+from gpufleet.api.core import Node
+from gpufleet.api.fleetpolicy import Halt
+from gpufleet.api.gpunode import GPU, GPUNode
+from gpufleet.api.meta import Manifest, Object
+from gpufleet.api.nodehold import Check, NodeHold
+from gpufleet.api.recoveryplan import GPURecoveryPlan, GPURecoveryPlanSpec
+from gpufleet.api.repair import Fault, GPURepair, Outcome, Step
+from gpufleet.api.resource import DeviceTaintRule, VendorSlice
+from gpufleet.repair import triggers
+from gpufleet.rollout.jobs import JobSettings
+from gpufleet.rollout.result import Result, result_of
+
+FEATURE = "repair"
+
+
+@dataclass(frozen=True)
+class NodeView:
+    """All that bears on the repairs of one node. `taint_rules` is None where the cluster has no such API."""
+
+    now: datetime
+    settings: JobSettings
+    node: Node | None
+    gpu_node: GPUNode | None
+    plans: Sequence[GPURecoveryPlan] = ()
+    halt: Halt | None = None
+    repairs: Sequence[GPURepair] = ()
+    slices: Sequence[VendorSlice] = ()
+    holds: Sequence[NodeHold] = ()
+    taint_rules: Sequence[DeviceTaintRule] | None = None
+    jobs: Sequence[Job] = ()
+    pods: Sequence[JobPod] = ()
+
+    @property
+    def gpus(self) -> Sequence[GPU]:
+        return self.gpu_node.status.gpus if self.gpu_node else ()
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return self.node.metadata.labels if self.node else {}
+
+    @property
+    def boot_id(self) -> str:
+        return self.gpu_node.status.boot_id if self.gpu_node else ""
+
+    @property
+    def current(self) -> bool:
+        """Whether the GPUNode describes the boot that the kubelet is in."""
+        return bool(self.node and self.boot_id) and self.kubelet_boot_id in ("", self.boot_id)
+
+    @property
+    def kubelet_boot_id(self) -> str:
+        return self.node.status.node_info.boot_id if self.node else ""
+
+    def plan_for(self, gpu: GPU) -> GPURecoveryPlan | None:
+        selecting = (each for each in self.plans if not each.deleting and each.selects(gpu, self.labels))
+        return min(selecting, key=lambda plan: plan.name, default=None)
+
+    def faults_of(self, gpu: GPU, plan: GPURecoveryPlan | None) -> list[Fault]:
+        incidents = triggers.incidents_of(gpu, self.gpu_node) if self.gpu_node else []
+        return triggers.incident_faults(incidents) + triggers.taint_faults(triggers.listings_of(gpu, self.slices), plan)
+
+    def pods_of(self, job: Job) -> list[JobPod]:
+        return [pod for pod in self.pods if owns(job, pod)]
+
+    def result_of(self, job: Job) -> Result | None:
+        return result_of(job, self.pods_of(job), self.now)
+
+
+@dataclass(frozen=True)
+class Case:
+    repair: GPURepair
+    view: NodeView
+
+    @cached_property
+    def gpu(self) -> GPU | None:
+        return next((gpu for gpu in self.view.gpus if gpu.pci == self.repair.spec.pci), None)
+
+    @cached_property
+    def plan(self) -> GPURecoveryPlan | None:
+        """The repair's own plan, for as long as it applies."""
+        candidates = [self.view.plan_for(self.gpu)] if self.gpu else self.view.plans
+        return next((each for each in candidates if each and each.name == self.repair.spec.plan), None)
+
+    @property
+    def terms(self) -> GPURecoveryPlanSpec:
+        """The defaults see an attempt to its end when the plan has gone."""
+        return self.plan.spec if self.plan else GPURecoveryPlanSpec()
+
+    @cached_property
+    def faults(self) -> list[Fault]:
+        return self.view.faults_of(self.gpu, self.plan) if self.gpu else []
+
+    def hold(self, name: str) -> NodeHold | None:
+        return next((each for each in self.view.holds if each.name == name and owns(self.repair, each)), None)
+
+    def job(self, name: str) -> Job | None:
+        return next((each for each in self.view.jobs if each.name == name), None)
+
+    def since(self, step: Step) -> datetime:
+        status = self.repair.status
+        return status.since if status.step is step and status.since else self.view.now
+
+    def deadline(self, step: Step, seconds: int) -> datetime:
+        return self.since(step) + timedelta(seconds=seconds)
+
+
+@dataclass(frozen=True)
+class Wait:
+    """The attempt goes on. It may ask for its Job to be created, or for a check."""
+
+    step: Step
+    message: str
+    deadline: datetime | None = None
+    job: Manifest | None = None
+    check: Check | None = None
+
+
+@dataclass(frozen=True)
+class End:
+    """The attempt is over. The next may start after `pause_seconds`."""
+
+    outcome: Outcome
+    message: str
+    pause_seconds: int = 0
+
+
+def owns(owner: Object, item: Object) -> bool:
+    return any(each.uid == owner.metadata.uid for each in item.metadata.owner_references)
+
+
+def belongs_to_a_repair(item: Object) -> bool:
+    return any(each.kind == GPURepair.KIND.name for each in item.metadata.owner_references)

@@ -1,0 +1,62 @@
+"""The hold step: an attempt waits until nobody uses what its action will disturb."""
+
+from datetime import timedelta
+
+from gpufleet.api.meta import Manifest, Metadata
+from gpufleet.api.names import GROUP
+from gpufleet.api.nodehold import NodeHold, NodeHoldSpec, Priority, Scope
+from gpufleet.api.recoveryplan import Remedy
+from gpufleet.api.repair import Attempt, Outcome, Step
+from gpufleet.repair.case import FEATURE, Case, End, Wait
+
+# On the hold and the repair of an action that would do harm if its hold went early.
+AT_WORK_FINALIZER = f"{GROUP}/repair-at-work"
+
+# A cold reset takes down every card behind the slot or the management controller.
+_SCOPES = {Remedy.SLOT: Scope.GPUS, Remedy.AMC: Scope.GPUS, Remedy.REBOOT: Scope.NODE}
+
+
+def scope_of(action: Remedy) -> Scope:
+    return _SCOPES.get(action, Scope.DEVICES)
+
+
+def needs_finalizer(action: Remedy) -> bool:
+    """A plain reset touches only a GPU that stays fenced, with or without its hold."""
+    return action not in (Remedy.RESET, Remedy.SBR)
+
+
+def manifest(case: Case, attempt: Attempt) -> Manifest:
+    repair, scope = case.repair, scope_of(attempt.action)
+    return NodeHold(
+        metadata=Metadata(
+            name=attempt.name,
+            owner_references=(repair.as_owner(),),
+            finalizers=(AT_WORK_FINALIZER,) if needs_finalizer(attempt.action) else (),
+        ),
+        spec=NodeHoldSpec(
+            node=repair.spec.node,
+            owner=FEATURE,
+            scope=scope,
+            reason=f"{attempt.action} for GPU {repair.spec.pci}",
+            devices=(repair.spec.pci,) if scope is Scope.DEVICES else (),
+            priority=Priority.REPAIR,
+            deadline_seconds=case.terms.timeouts.drain_seconds,
+        ),
+    ).manifest()
+
+
+def wait_for_hold(case: Case, attempt: Attempt) -> Wait | End | None:
+    """None once work may start."""
+    hold = case.hold(attempt.name)
+    if hold and hold.ready and not hold.deleting:
+        return None
+    blockers = "; ".join(map(str, hold.status.blockers[:3])) if hold else ""
+    waits_for = f": {blockers}" if blockers else ""
+    if not (hold and hold.admitted):
+        # The queue costs nothing, so it is never left. The hold says when it is overdue.
+        return Wait(Step.QUEUE, f"{attempt.action} waits for NodeHold {attempt.name} to be admitted{waits_for}")
+    seconds = case.terms.timeouts.drain_seconds
+    deadline = (hold.status.admitted_at or case.since(Step.DRAIN)) + timedelta(seconds=seconds)
+    if case.view.now >= deadline:
+        return End(Outcome.ABANDONED, f"the drain did not finish in {seconds} s{waits_for}", pause_seconds=seconds)
+    return Wait(Step.DRAIN, f"{attempt.action} waits for NodeHold {attempt.name} to be Ready{waits_for}", deadline)

@@ -1,0 +1,62 @@
+"""Which GPUs need a new repair."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from gpufleet.api.gpunode import GPU
+from gpufleet.api.meta import Metadata
+from gpufleet.api.names import bounded_name
+from gpufleet.api.recoveryplan import GPURecoveryPlan
+from gpufleet.api.repair import GPURepair, GPURepairSpec
+from gpufleet.repair import triggers
+from gpufleet.repair.case import NodeView
+
+
+class Opening(NamedTuple):
+    repair: GPURepair
+    not_before: datetime
+
+
+def openings(view: NodeView) -> Iterator[Opening]:
+    if not (view.node and view.current) or view.node.deleting:
+        return
+    for gpu in view.gpus:
+        earlier = [each for each in view.repairs if each.spec.pci == gpu.pci]
+        plan = view.plan_for(gpu)
+        if plan and all(each.finished for each in earlier) and view.faults_of(gpu, plan):
+            yield Opening(_repair(view, view.node.name, gpu, plan, earlier), _not_before(view, gpu, plan))
+
+
+def same_card(repair: GPURepair, gpu: GPU) -> bool:
+    """UUIDs cannot tell: a GPU that its driver has lost may go by a made-up one."""
+    return not (repair.spec.serial and gpu.serial) or repair.spec.serial == gpu.serial
+
+
+def _repair(view: NodeView, node: str, gpu: GPU, plan: GPURecoveryPlan, earlier: Sequence[GPURepair]) -> GPURepair:
+    window_start = view.now - timedelta(seconds=plan.spec.window_seconds)
+    used = tuple(
+        attempt.rung
+        for each in earlier
+        if same_card(each, gpu)
+        for attempt in each.status.made
+        if (attempt.finished_at or attempt.started_at) >= window_start
+    )
+    # The same state gives the same name, so a create whose answer was lost cannot open a second repair.
+    numbers = (int(tail) for each in earlier if (tail := each.name.rpartition("-")[2]).isdecimal())
+    address = gpu.pci.replace(":", "-").replace(".", "-")
+    return GPURepair(
+        metadata=Metadata(name=bounded_name(node, f"{address}-{max(numbers, default=0) + 1}")),
+        spec=GPURepairSpec(node, gpu.pci, gpu.vendor, plan.name, gpu.uuid, gpu.serial, used),
+    )
+
+
+def _not_before(view: NodeView, gpu: GPU, plan: GPURecoveryPlan) -> datetime:
+    """amdgpu usually finishes a reset that it began, and then nobody needs to be evicted."""
+    assert view.gpu_node
+    incidents = triggers.incidents_of(gpu, view.gpu_node)
+    titles = {each.title for each in incidents}
+    if "amd reset" in titles and titles <= {"amd reset", "amd ras-uncorrectable"}:
+        began = min(each.first_seen for each in incidents)
+        return began + timedelta(seconds=plan.spec.timeouts.self_recovery_seconds)
+    return view.now

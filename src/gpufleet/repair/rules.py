@@ -1,0 +1,204 @@
+"""From what is observed to a repair's next status, and the one thing to do about it. No I/O."""
+
+from dataclasses import dataclass
+from dataclasses import replace as changed
+from datetime import datetime, timedelta
+
+from msgspec.structs import replace
+
+from gpufleet.api.health import Health
+from gpufleet.api.meta import Manifest, condition, stamp_conditions
+from gpufleet.api.names import bounded_name, digest
+from gpufleet.api.nodehold import Check
+from gpufleet.api.recoveryplan import Remedy
+from gpufleet.api.repair import Attempt, GPURepairStatus, Outcome, RepairPhase, Step
+from gpufleet.repair import action, approval, check, hold, ladder, triggers
+from gpufleet.repair.case import Case, End, Wait
+from gpufleet.repair.opening import same_card
+
+MAX_FAULTS = 16
+MAX_MESSAGE = 1024
+JOB_NAME_LIMIT = 63
+
+
+@dataclass(frozen=True)
+class Decision:
+    """`status` is stored first. Only then is `job` created, or `check` put on the attempt's hold."""
+
+    status: GPURepairStatus
+    job: Manifest | None = None
+    check: Check | None = None
+
+
+def decide(case: Case) -> Decision:
+    if case.repair.finished:
+        return Decision(case.repair.status)
+    attempt = case.repair.status.attempt
+    if not attempt:
+        return Decision(_between_attempts(case))
+    answer = _advance(case, attempt)
+    if isinstance(answer, Wait):
+        status = _status(case, RepairPhase.REPAIRING, answer.message, attempt.action, answer.step, answer.deadline)
+        return Decision(status, answer.job, answer.check)
+    case = _with_ended(case, attempt, answer)
+    if answer.outcome is Outcome.HEALED:
+        return Decision(_finished(case, RepairPhase.SUCCEEDED, f"{attempt.action} healed it: {answer.message}"))
+    return Decision(_between_attempts(case))
+
+
+def _advance(case: Case, attempt: Attempt) -> Wait | End:
+    job = case.job(attempt.name)
+    if not case.view.node:
+        return End(Outcome.FAILED if job else Outcome.ABANDONED, "the node is gone")
+    if job:
+        return action.wait_for_action(case, attempt, job) or check.check(case, attempt)
+    # The hold's check shows that the action ran, even if someone forced its Job away.
+    if (held := case.hold(attempt.name)) and held.spec.check:
+        return check.check(case, attempt)
+    if reason := _why_moot(case, attempt):
+        return End(Outcome.ABANDONED, reason)
+    if case.view.boot_id != attempt.boot_id:
+        return hold.wait_for_hold(case, attempt) or check.check(case, attempt)  # another's reboot serves for this one
+    return hold.wait_for_hold(case, attempt) or action.start(case, attempt)
+
+
+def _why_moot(case: Case, attempt: Attempt) -> str:
+    """Until its Job exists, an attempt must be justified anew by the present state."""
+    if reason := _why_cancelled(case):
+        return reason
+    if not case.faults:
+        return "the fault went before the action started"
+    if case.view.boot_id != attempt.boot_id and attempt.action is not Remedy.REBOOT:
+        return "the node has rebooted"
+    if case.view.halt and case.view.halt.observing:
+        return case.view.halt.message
+    assert case.plan
+    if field := case.plan.lacks_for(attempt.action):
+        return f"the plan no longer has {field}"
+    if _choice(case)[1] != (attempt.action, attempt.rung, attempt.approval):
+        return "the fault, the ladder or the approval has changed"
+    return ""
+
+
+def _why_cancelled(case: Case) -> str:
+    if case.repair.deleting:
+        return "the repair was deleted"
+    if not case.view.node:
+        return "the node is gone"
+    if not case.plan:
+        return f"plan {case.repair.spec.plan} is gone, or no longer applies"
+    if case.view.gpus and not case.gpu:
+        return "the node no longer lists the GPU"
+    if case.gpu and not same_card(case.repair, case.gpu):
+        return f"the GPU was replaced by serial number {case.gpu.serial}"
+    return ""
+
+
+def _choice(case: Case) -> tuple[Remedy | None, approval.Permit | None]:
+    assert case.plan
+    rung = ladder.next_rung(case.repair, case.plan, triggers.greatest_need(case.faults))
+    return rung, approval.permit(case.repair, case.plan, case.view.labels, rung)
+
+
+def _between_attempts(case: Case) -> GPURepairStatus:
+    view, status = case.view, case.repair.status
+    if reason := _why_cancelled(case):
+        return _finished(case, RepairPhase.CANCELLED, reason)
+    if case.gpu and view.current and not case.faults and case.gpu.health is Health.HEALTHY:
+        return _finished(case, RepairPhase.RECOVERED, "the fault has gone, and the GPU is healthy")
+    if wait := _wait_for_evidence(case):
+        if status.phase is RepairPhase.NEEDS_REPLACEMENT:
+            return _status(case, status.phase, status.message, None, wait.step, wait.deadline)
+        return _status(case, RepairPhase.WAITING, wait.message, status.action, wait.step, wait.deadline)
+    return replace(_next_attempt(case), boot_id=view.boot_id)
+
+
+def _wait_for_evidence(case: Case) -> Wait | None:
+    view, status = case.view, case.repair.status
+    if not (view.current and case.faults):
+        return Wait(Step.CHECK, "waits for the node to report on the GPU")
+    # A new boot inherits the last one's incidents until its GPUs answer.
+    deadline = case.deadline(Step.BOOT, case.terms.timeouts.check_seconds)
+    if status.boot_id not in ("", view.boot_id) and view.now < deadline:
+        return Wait(Step.BOOT, "the node has rebooted; waits to see whether the fault outlasts that", deadline)
+    if status.step is Step.RETRY and status.deadline and view.now < status.deadline:
+        return Wait(Step.RETRY, f"tries again later: {status.attempts[-1].message}", status.deadline)
+    return None
+
+
+def _next_attempt(case: Case) -> GPURepairStatus:
+    repair, plan, halt = case.repair, case.plan, case.view.halt
+    assert plan
+    faults = ", ".join(dict.fromkeys(each.title for each in case.faults))
+    rung, permit = _choice(case)
+    remedy = permit.action if permit else rung
+    if not remedy:
+        why = ladder.why_exhausted(repair, plan, triggers.greatest_need(case.faults))
+        return _status(case, RepairPhase.NEEDS_REPLACEMENT, f"{faults}: {why}")
+    if halt and halt.observing:
+        approved = f"approved by {permit.approval}" if permit else "once approved"
+        would = f"would hold scope {hold.scope_of(remedy)} and run {remedy} for {faults}, {approved}"
+        return _status(case, RepairPhase.OBSERVED, f"{would}, but {halt.message}", remedy)
+    if not permit:
+        ask = f"{remedy} for {faults} waits for `gpufleet approve {repair.name}`"
+        return _status(case, RepairPhase.NEEDS_APPROVAL, ask, remedy)
+    if field := plan.lacks_for(remedy):
+        return _status(case, RepairPhase.WAITING, f"{remedy} needs {field} in plan {plan.name}", remedy)
+    if halt:
+        return _status(case, RepairPhase.WAITING, f"{remedy} does not start: {halt.message}", remedy)
+    attempts = repair.status.attempts
+    number = attempts[-1].number + 1 if attempts else 1
+    suffix = f"{remedy}-{digest(repair.metadata.uid, str(number))[:6]}"
+    name = bounded_name(repair.name.replace(".", "-"), suffix, JOB_NAME_LIMIT)
+    attempt = Attempt(number, remedy, permit.rung, permit.approval, name, case.view.boot_id, case.view.now)
+    # Abandoned attempts have no cap, so only the latest is kept.
+    kept = [each for each in attempts if each.outcome is not Outcome.ABANDONED or each is attempts[-1]]
+    status = _status(case, RepairPhase.REPAIRING, f"{remedy} for {faults}, under NodeHold {name}", remedy)
+    return replace(status, attempts=(*kept, attempt))
+
+
+def _with_ended(case: Case, attempt: Attempt, end: End) -> Case:
+    now, status = case.view.now, case.repair.status
+    job = case.job(attempt.name)
+    result = case.view.result_of(job) if job else None
+    log = result.log if result else ""
+    ended = replace(attempt, finished_at=now, outcome=end.outcome, message=end.message[:MAX_MESSAGE], log=log)
+    status = replace(status, attempts=(*status.attempts[:-1], ended), step=None, since=None, deadline=None)
+    if end.outcome is Outcome.NOT_HEALED:
+        status = replace(status, boot_id=case.view.boot_id)
+    if end.pause_seconds:
+        status = replace(status, step=Step.RETRY, since=now, deadline=now + timedelta(seconds=end.pause_seconds))
+    return changed(case, repair=replace(case.repair, status=status))
+
+
+def _finished(case: Case, phase: RepairPhase, message: str) -> GPURepairStatus:
+    made, now = case.repair.status.made, case.view.now
+    status = _status(case, phase, message, made[-1].action if made else None)
+    return replace(status, finished_at=now, expires_at=now + timedelta(seconds=case.terms.keep_seconds))
+
+
+def _status(
+    case: Case,
+    phase: RepairPhase,
+    message: str,
+    remedy: Remedy | None = None,
+    step: Step | None = None,
+    deadline: datetime | None = None,
+) -> GPURepairStatus:
+    old = case.repair.status
+    faults = {each.title: each for each in old.faults}
+    for each in case.faults:
+        faults.setdefault(each.title, each)
+    repaired = condition("Repaired", phase in (RepairPhase.SUCCEEDED, RepairPhase.RECOVERED), phase.value)
+    return replace(
+        old,
+        observed_generation=case.repair.metadata.generation,
+        conditions=stamp_conditions([repaired], old.conditions, case.view.now),
+        phase=phase,
+        message=message[:MAX_MESSAGE],
+        action=remedy,
+        step=step,
+        since=case.since(step) if step else None,
+        deadline=deadline,
+        faults=tuple(faults.values())[:MAX_FAULTS],
+    )

@@ -1,0 +1,93 @@
+"""What is wrong with a GPU now: its node's open incidents, and the taints of its vendor's driver."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
+
+from gpufleet.api.gpunode import GPU, GPUNode, Incident
+from gpufleet.api.health import Action
+from gpufleet.api.recoveryplan import GPURecoveryPlan, Need
+from gpufleet.api.repair import Fault
+from gpufleet.api.resource import Taint, VendorDevice, VendorSlice
+from gpufleet.devices import pci_address
+from gpufleet.devices.faults.catalogue import Catalogue
+
+_KNOWN_TAINTS = {
+    "health-xpumd-gpu.wedged": Need.RESET,
+    "health-xpumd-gpu.survivability": Need.REFLASH,
+    "health-Survivability": Need.REFLASH,
+    "gpu.nvidia.com/gpu-lost": Need.REBOOT,
+}
+_XID_TAINT = "gpu.nvidia.com/xid"
+_ADDRESS_ATTRIBUTES = ("resource.kubernetes.io/pciBusID", "pciAddress", "pciBusID", "pciAddr")
+_catalogue = cache(Catalogue.load)
+
+
+class Listing(NamedTuple):
+    """A GPU, or a part of it, as its vendor's driver offers it."""
+
+    driver: str
+    pool: str
+    device: VendorDevice
+
+
+def listings_of(gpu: GPU, slices: Sequence[VendorSlice]) -> list[Listing]:
+    # A slice of an older generation is out of date, and is about to go.
+    newest: dict[tuple[str, str], int] = {}
+    for each in slices:
+        pool = (each.spec.driver, each.spec.pool.name)
+        newest[pool] = max(newest.get(pool, 0), each.spec.pool.generation)
+    return [
+        Listing(each.spec.driver, each.spec.pool.name, device)
+        for each in slices
+        if each.spec.pool.generation == newest[each.spec.driver, each.spec.pool.name]
+        for device in each.spec.devices
+        if not {gpu.pci, gpu.uuid}.isdisjoint(_identities(device))
+    ]
+
+
+def incidents_of(gpu: GPU, gpu_node: GPUNode) -> list[Incident]:
+    return [each for each in gpu_node.status.incidents if each.action.fences and gpu.suffers(each)]
+
+
+def incident_faults(incidents: Iterable[Incident]) -> list[Fault]:
+    return [Fault(each.title, _need_of_incident(each), each.message) for each in incidents]
+
+
+def taint_faults(listings: Iterable[Listing], plan: GPURecoveryPlan | None) -> list[Fault]:
+    named = _KNOWN_TAINTS | {each.key: each.need for each in (plan.spec.taints if plan else ())}
+    return [
+        Fault(f"{taint.key}={taint.value}" if taint.value else taint.key, need, f"set by {listing.driver}")
+        for listing in listings
+        for taint in listing.device.taints
+        if (need := named.get(taint.key) or _need_of_taint(taint))
+    ]
+
+
+def greatest_need(faults: Iterable[Fault]) -> Need:
+    return max((each.need for each in faults), key=list(Need).index)
+
+
+def _need_of_incident(incident: Incident) -> Need:
+    # The catalogue says replace, since no reset or reboot helps.
+    return Need.REFLASH if incident.title == "intel survivability" else Need(incident.action.value)
+
+
+def _need_of_taint(taint: Taint) -> Need | None:
+    if taint.effect == "None":
+        return None
+    if taint.key == _XID_TAINT:
+        action: Action = _catalogue().lookup("xid", taint.value).action_for(None)
+        return Need(action.value) if action.fences else None
+    return Need.RESET if taint.key.lower().endswith("unhealthy") else None
+
+
+def _identities(device: VendorDevice) -> Iterator[str]:
+    """These only choose among the node's own GPUs. No text from a slice ever reaches a command."""
+    for name, attribute in device.attributes.items():
+        if attribute.string and name in _ADDRESS_ATTRIBUTES:
+            with suppress(ValueError):
+                yield pci_address.normalise(attribute.string)
+        elif attribute.string and name in ("uuid", "parentUUID"):
+            yield attribute.string

@@ -1,0 +1,47 @@
+"""Runs the host's programs and keeps what they say."""
+
+import os
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+
+from gpufleet.api.errors import FleetError
+
+
+class Transcript:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+
+    def say(self, text: str) -> None:
+        if text:
+            print(text, flush=True)
+            self.lines.append(text)
+
+    def run(self, program: Path, *arguments: str, environment: Mapping[str, str] = {}, root: Path | None = None) -> str:
+        """The output of `program`, an absolute path. With `root`, the child looks for it there and stays there."""
+
+        def enter_root() -> None:
+            if root:
+                os.chroot(root)
+                os.chdir("/")
+
+        self.say(f"$ {program.name} {' '.join(arguments)}")
+        try:
+            done = subprocess.run(
+                [program, *arguments],
+                env={**os.environ, **environment},
+                preexec_fn=enter_root,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                errors="replace",
+            )
+        except OSError as error:
+            raise FleetError(f"cannot run {program}: {error.strerror}") from None
+        except subprocess.SubprocessError:
+            raise FleetError(f"cannot enter {root}: that needs root") from None
+        self.say(done.stdout.strip())
+        if done.returncode:
+            raise FleetError(f"{program.name} exited with {done.returncode}")
+        return done.stdout.strip()

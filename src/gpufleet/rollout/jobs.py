@@ -1,0 +1,109 @@
+"""The Job that runs one action on one node."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from gpufleet.api.batch import Job
+from gpufleet.api.meta import Manifest, Object
+from gpufleet.api.names import GROUP
+from gpufleet.kube.client import Client, path_of
+from gpufleet.rollout.arguments import checked_boot_id
+
+# On a Job and its pod. The value names the feature that runs it.
+ACTION_LABEL = f"{GROUP}/action"
+# A Job is the proof that its action has started, so it stays until its result is recorded.
+RECORD_FINALIZER = f"{GROUP}/record-result"
+KEEP_SECONDS = 3600
+HOST_MOUNT = "/host"
+RESULT_FILE = "/dev/termination-log"
+
+
+@dataclass(frozen=True)
+class JobSettings:
+    """How gpufleet is installed."""
+
+    namespace: str
+    image: str
+    host_root: str = "/"
+    pull_secrets: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Program:
+    """What a Job runs. Programs ignore SIGTERM, so a deleted pod works on for up to `grace_seconds`."""
+
+    container: Manifest
+    grace_seconds: int = 60
+    pod: Manifest = field(default_factory=dict)
+
+
+def host_program(settings: JobSettings, action: str, boot_id: str, *options: str) -> Program:
+    """One of `gpufleet act`'s actions, in gpufleet's own image."""
+    arguments = [
+        f"--host-root={HOST_MOUNT}",
+        f"--boot-id={checked_boot_id(boot_id)}",
+        f"--result-file={RESULT_FILE}",
+        *options,
+    ]
+    return Program(
+        {
+            "image": settings.image,
+            "imagePullPolicy": "IfNotPresent",
+            "args": ["act", action, *arguments],
+            "volumeMounts": [{"name": "host", "mountPath": HOST_MOUNT}],
+        },
+        pod={
+            # systemd answers only callers that it can see, and nvidia-smi names the processes that block a reset.
+            "hostPID": True,
+            "volumes": [{"name": "host", "hostPath": {"path": settings.host_root, "type": "Directory"}}],
+            "imagePullSecrets": [{"name": name} for name in settings.pull_secrets],
+        },
+    )
+
+
+def action_job(
+    name: str, namespace: str, node: str, program: Program, *, feature: str, owner: Object, deadline_seconds: int
+) -> Manifest:
+    labels = {ACTION_LABEL: feature, "app.kubernetes.io/name": "gpufleet", "app.kubernetes.io/component": "action"}
+    container = {
+        "name": "action",
+        "securityContext": {"privileged": True, "runAsUser": 0},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "resources": {"requests": {"cpu": "10m", "memory": "64Mi"}},
+    }
+    pod = {
+        "nodeName": node,
+        "restartPolicy": "Never",
+        "tolerations": [{"operator": "Exists"}],
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": program.grace_seconds,
+        "containers": [container | program.container],
+    }
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {
+            "name": name,
+            "namespace": namespace,
+            "labels": labels,
+            "finalizers": [RECORD_FINALIZER],
+            "ownerReferences": [msgspec.to_builtins(owner.as_owner())],
+        },
+        "spec": {
+            "backoffLimit": 0,
+            "activeDeadlineSeconds": deadline_seconds,
+            "ttlSecondsAfterFinished": KEEP_SECONDS,
+            "template": {"metadata": {"labels": labels}, "spec": pod | program.pod},
+        },
+    }
+
+
+async def let_go(client: Client, job: Job) -> Job:
+    """Removes the finalizer. Unlike a merge patch, this cannot collide with the Job controller's writes."""
+    patch = {"metadata": {"$deleteFromPrimitiveList/finalizers": [RECORD_FINALIZER]}}
+    path = path_of(Job.KIND, job.metadata.namespace, job.name)
+    stored = await client.request("PATCH", path, body=patch, content_type="application/strategic-merge-patch+json")
+    return msgspec.json.decode(stored, type=Job)

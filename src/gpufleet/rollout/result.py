@@ -1,0 +1,78 @@
+"""How an action Job ended, read from cached objects alone."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from gpufleet.api.batch import Job, JobPod, Terminated
+
+# The kubelet keeps 4,096 bytes of a termination message.
+MAX_LOG_BYTES = 2048
+# The last line of `gpufleet act`. The kubelet's own finishedAt has only whole seconds.
+ENDED_AT = "ended at "
+# How long after its deadline and grace a pod that says nothing is given up on.
+SILENCE = timedelta(seconds=60)
+# A pod that was being created as its Job was deleted shows within this time.
+POD_LAG = timedelta(seconds=5)
+
+
+@dataclass(frozen=True)
+class Result:
+    succeeded: bool
+    summary: str
+    log: str = ""
+    exit_code: int | None = None
+    ended_at: datetime | None = None  # by the node's clock
+
+
+def trimmed(log: str) -> str:
+    return log.strip().encode(errors="replace")[-MAX_LOG_BYTES:].decode(errors="ignore")
+
+
+def give_up_at(job: Job, pods: Sequence[JobPod]) -> datetime:
+    assert job.metadata.creation_timestamp
+    if job.metadata.deletion_timestamp and not pods:
+        return job.metadata.deletion_timestamp + POD_LAG
+    seconds = job.spec.active_deadline_seconds + job.spec.template.spec.termination_grace_period_seconds
+    return job.metadata.creation_timestamp + timedelta(seconds=seconds) + SILENCE
+
+
+def result_of(job: Job, pods: Sequence[JobPod], now: datetime) -> Result | None:
+    """None while the action may still be running."""
+    if pods and all(pod.finished for pod in pods):
+        return _result_of_pod(pods[0])
+    for each in () if pods else job.status.conditions:
+        if each.status == "True" and each.type in ("Complete", "Failed"):
+            return Result(each.type == "Complete", each.message or each.type)
+    if now >= give_up_at(job, pods):
+        return Result(False, "its Job was deleted" if job.deleting else f"no result in time ({progress(pods)})")
+    return None
+
+
+def progress(pods: Sequence[JobPod]) -> str:
+    for pod in pods:
+        for container in (*pod.status.init_container_statuses, *pod.status.container_statuses):
+            if waiting := container.state.waiting:
+                return f"{waiting.reason} {waiting.message}".strip()
+        return f"its pod is {pod.status.phase}"
+    return "it has no pod"
+
+
+def _result_of_pod(pod: JobPod) -> Result:
+    containers = (*pod.status.init_container_statuses, *pod.status.container_statuses)
+    ends = [each.state.terminated for each in containers if each.state.terminated]
+    succeeded = pod.status.phase == "Succeeded"
+    if not ends:
+        return Result(succeeded, pod.status.message or f"its pod is {pod.status.phase}")
+    end = next((each for each in ends if each.exit_code), ends[-1])
+    return Result(succeeded, f"exit {end.exit_code}", trimmed(end.message), end.exit_code, _ended_at(end))
+
+
+def _ended_at(end: Terminated) -> datetime | None:
+    last_line = end.message.strip().rpartition("\n")[2]
+    if last_line.startswith(ENDED_AT):
+        with suppress(ValueError):
+            if (time := datetime.fromisoformat(last_line.removeprefix(ENDED_AT))).tzinfo:
+                return time
+    return end.finished_at
