@@ -1,12 +1,11 @@
 """Real etcd, API server, controller manager and scheduler, as children of this process."""
 
-import http.client
-import ssl
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
 from gpufleet.lab import programs
+from gpufleet.lab.api_reader import ApiReader
 from gpufleet.lab.pki import Authority, write_kubeconfig
 from gpufleet.lab.processes import Child, reserve_port, wait_for
 
@@ -77,16 +76,6 @@ class ControlPlane:
         server = f"https://{self._address or '127.0.0.1'}:{self._port}"
         return write_kubeconfig(identity.key.with_suffix(".kubeconfig"), server, self.ca_file, identity.as_user())
 
-    def get(self, path: str) -> bytes | None:
-        """The body of a successful GET as the administrator."""
-        with closing(http.client.HTTPSConnection("127.0.0.1", self._port, context=self._tls, timeout=10)) as api:
-            try:
-                api.request("GET", path)
-                response = api.getresponse()
-                return response.read() if response.status == 200 else None
-            except (OSError, http.client.HTTPException):
-                return None
-
     def _issue_credentials(self) -> None:
         self.authority = Authority(self.directory / "pki")
         self.ca_file = self.authority.certificate
@@ -95,8 +84,7 @@ class ControlPlane:
         self._token_key = self.authority.issue("tokens", "tokens").key
         self._admin = self.authority.issue("admin", "admin", group="system:masters")
         write_kubeconfig(self.kubeconfig, self.server, self.ca_file, self._admin.as_user())
-        self._tls = ssl.create_default_context(cafile=self.ca_file)
-        self._tls.load_cert_chain(self._admin.certificate, self._admin.key)
+        self._reader = ApiReader(self.kubeconfig)
 
     def _start(self, name: str, *arguments: str) -> None:
         argv = [str(programs.path(name)), *arguments]
@@ -105,7 +93,7 @@ class ControlPlane:
         self._children[name] = Child(argv, self.directory / f"{name}.log", cwd=self.directory)
 
     def _wait_for(self, what: str, path: str) -> None:
-        wait_for(what, lambda: self.get(path), needs=self._children.values())
+        wait_for(what, lambda: self._reader.get(path), needs=self._children.values())
 
     def _start_etcd(self) -> None:
         self._start(

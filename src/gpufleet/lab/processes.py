@@ -57,9 +57,9 @@ class Child:
         if not self.running:
             raise FleetError(f"{self.log.stem} exited with status {self._process.returncode}:\n{tail(self.log)}")
 
-    def stop(self) -> None:
+    def stop(self) -> int:
         self._process.kill()
-        self._process.wait()
+        return self._process.wait()
 
 
 def tail(log: Path, lines: int = 12) -> str:

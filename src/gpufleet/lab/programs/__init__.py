@@ -20,7 +20,7 @@ _CONDA_GROUPS = {
     "clients": ([f"kubernetes-client={KUBERNETES}", "kubernetes-helm>=4", "crane"], ["kubectl", "helm", "crane"]),
     "runtime": (["runc", "cni-plugins"], ["runc"]),
 }
-_UTIL_LINUX = ("setpriv", "unshare", "mount", "umount", "pivot_root")
+_UTIL_LINUX = ("setpriv", "unshare", "pivot_root")
 SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 
 

@@ -1,0 +1,1 @@
+"""Container images, built with no daemon, and the registry that serves them."""

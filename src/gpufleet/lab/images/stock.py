@@ -1,0 +1,28 @@
+"""The images that every lab with real nodes starts with."""
+
+from pathlib import Path
+
+from gpufleet.lab.images.layers import Blob, busybox_layers
+from gpufleet.lab.images.registry import Registry
+
+REPOSITORY, TAG = "gpufleet", "lab"
+GPUFLEET_IMAGE = f"{REPOSITORY}:{TAG}"
+PAUSE_IMAGE = "pause:lab"
+BUSYBOX_TAGS = (
+    *("latest", "stable", "musl", "glibc", "uclibc", "1"),
+    *("1.28", "1.34", "1.35", "1.35.0", "1.36", "1.36.1", "1.37", "1.37.0"),
+)
+
+
+def build_gpufleet_layers(scratch: Path) -> list[Blob]:
+    from gpufleet.lab.images import python_layers
+
+    return [python_layers.runtime_layer(), python_layers.package_layer(scratch)]
+
+
+def push_stock_images(registry: Registry, gpufleet_layers: list[Blob]) -> None:
+    busybox = busybox_layers()
+    registry.push(PAUSE_IMAGE, busybox, entrypoint=["/bin/sleep", "2147483647"])
+    registry.push(GPUFLEET_IMAGE, busybox + gpufleet_layers, entrypoint=["gpufleet"])
+    for tag in BUSYBOX_TAGS:
+        registry.push(f"busybox:{tag}", busybox, command=["sh"])
