@@ -138,6 +138,11 @@ spec:
                     driverVersion:
                       type: string
                       description: That driver's version, as the vendor writes it.
+                    deviceFiles:
+                      type: array
+                      items:
+                        type: string
+                      description: Its own device files in this boot.
                     partitions:
                       type: array
                       items:
@@ -206,6 +211,9 @@ spec:
                     logged:
                       type: boolean
                       description: True if the kernel logged it, false if only a reading shows it.
+                    uuid:
+                      type: string
+                      description: The GPU's UUID, where its vendor has given one.
                     clearedAt:
                       type: string
                       format: date-time
@@ -264,6 +272,9 @@ spec:
                     logged:
                       type: boolean
                       description: True if the kernel logged it, false if only a reading shows it.
+                    uuid:
+                      type: string
+                      description: The GPU's UUID, where its vendor has given one.
                     clearedAt:
                       type: string
                       format: date-time
@@ -326,7 +337,7 @@ spec:
                         - pid
                         - command
                         - pci
-                      description: Up to 64 processes, one for each container first.
+                      description: Up to 64 processes, at most one for each container.
                     check:
                       description: The answer to a NodeHold's `spec.check`.
                       type: object

@@ -21,6 +21,7 @@ class Incident(Model):
     last_seen: Annotated[Time, doc("When the node last counted it.")]
     message: Annotated[str, doc("The kernel's line, or the reading.")]
     logged: Annotated[bool, doc("True if the kernel logged it, false if only a reading shows it.")] = False
+    uuid: Annotated[str, doc("The GPU's UUID, where its vendor has given one.")] = ""
     cleared_at: Annotated[Time | None, doc("When it ended.")] = None
     cleared_by: Annotated[str, doc("The evidence that ended it.")] = ""
 
@@ -51,6 +52,7 @@ class GPU(Model):
     memory_bytes: Annotated[int, doc("Its memory.")] = 0
     driver: Annotated[str, doc("The kernel driver that is bound to it.")] = ""
     driver_version: Annotated[str, doc("That driver's version, as the vendor writes it.")] = ""
+    device_files: Annotated[tuple[str, ...], doc("Its own device files in this boot.")] = ()
     partitions: Annotated[tuple[Partition, ...], doc("Its MIG devices, which are handed out in its place.")] = ()
 
     def suffers(self, incident: Incident) -> bool:
@@ -83,7 +85,7 @@ class HoldReport(Model):
     name: Annotated[str, doc("The NodeHold's name.")]
     handles_closed: Annotated[bool, doc("Whether gpufleet's own monitoring has let go of the GPUs.")] = False
     claims: Annotated[tuple[str, ...], doc("Claims still prepared on the GPUs, as namespace/name.")] = ()
-    holders: Annotated[tuple[Holder, ...], doc("Up to 64 processes, one for each container first.")] = ()
+    holders: Annotated[tuple[Holder, ...], doc("Up to 64 processes, at most one for each container.")] = ()
     check: CheckResult | None = None
 
 

@@ -1,0 +1,42 @@
+{{- if .Values.node.enabled }}
+# RBAC cannot say "only its own", as all nodes share one account. A pod's token names its node, and this checks it.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpufleet-node
+  labels: {{- include "gpufleet.labels" "node" | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [resourceslices], operations: [CREATE, UPDATE, DELETE]}
+      - {apiGroups: [gpufleet.dev], apiVersions: ["*"], resources: [gpunodes, gpunodes/status], operations: [CREATE, UPDATE, DELETE]}
+      - {apiGroups: [events.k8s.io], apiVersions: [v1], resources: [events], operations: [CREATE]}
+  matchConditions:
+    - name: from-a-node
+      expression: request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:gpufleet-node"
+  variables:
+    - name: node
+      expression: request.userInfo.?extra["authentication.kubernetes.io/node-name"][0].orValue("")
+    - name: target
+      expression: 'dyn(request.operation == "DELETE" ? oldObject : object)'
+  validations:
+    - expression: variables.node != ""
+      message: the token is not bound to a pod on a node
+    - expression: >-
+        request.resource.resource == "gpunodes" ? variables.target.metadata.name == variables.node :
+        request.resource.resource == "events" ?
+          variables.target.regarding.kind in ["Node", "GPUNode"] && variables.target.regarding.name == variables.node :
+        variables.target.spec.?nodeName.orValue("") == variables.node && variables.target.spec.pool.name == variables.node &&
+          variables.target.spec.driver == "gpu.gpufleet.dev"
+      messageExpression: '"node " + variables.node + " may write only its own objects"'
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpufleet-node
+  labels: {{- include "gpufleet.labels" "node" | nindent 4 }}
+spec:
+  policyName: gpufleet-node
+  validationActions: [Deny]
+{{- end }}

@@ -1,0 +1,89 @@
+{{- if .Values.node.enabled }}
+{{- $node := .Values.node }}
+{{- $kubelet := clean $node.kubeletDir }}
+{{- with $node.faultCatalogue }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: gpufleet-fault-catalogue
+  namespace: {{ $.Release.Namespace }}
+  labels: {{- include "gpufleet.labels" "node" | nindent 4 }}
+data:
+  catalogue.yaml: {{ toYaml . | quote }}
+---
+{{- end }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: gpufleet-node
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "gpufleet.labels" "node" | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "gpufleet.labels" "node" | nindent 6 }}
+  # No surge: two processes on one node would share its sockets and checkpoint.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxUnavailable: 10%, maxSurge: 0}
+  template:
+    metadata:
+      labels: {{- include "gpufleet.labels" "node" | nindent 8 }}
+      annotations:
+        gpufleet.dev/fault-catalogue: {{ toJson $node.faultCatalogue | sha256sum | trunc 16 | quote }}
+    spec:
+      serviceAccountName: gpufleet-node
+      priorityClassName: {{ quote $node.priorityClassName }}
+      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+      nodeSelector: {{ merge (dict) $node.nodeSelector (dict "kubernetes.io/os" "linux") | toJson }}
+      tolerations: {{ toJson $node.tolerations }}
+      enableServiceLinks: false
+      containers:
+        - name: node
+          image: {{ include "gpufleet.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - node
+            - --host-root=/host
+            - {{ printf "--kubelet-dir=%s" $kubelet | quote }}
+            - --cdi-dir=/run/cdi
+            - --state-dir=/var/lib/gpufleet
+            - --default-allocator={{ $node.defaultAllocator }}
+            - --poll-seconds={{ $node.pollSeconds }}
+            - --vendor-timeout-seconds={{ $node.vendorTimeoutSeconds }}
+            {{- if $node.faultCatalogue }}
+            - --catalogue=/etc/gpufleet/catalogue.yaml
+            {{- end }}
+            {{- include "gpufleet.processArgs" . | nindent 12 }}
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            {{- include "gpufleet.processEnv" . | nindent 12 }}
+            {{- with $node.env }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          {{- include "gpufleet.processProbes" . | nindent 10 }}
+          resources: {{ toJson $node.resources }}
+          # The kernel log and the GPUs' device files need it.
+          securityContext: {privileged: true, runAsUser: 0, readOnlyRootFilesystem: true}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+            - {name: registry, mountPath: {{ printf "%s/plugins_registry" $kubelet | quote }}}
+            - {name: plugin, mountPath: {{ printf "%s/plugins/gpu.gpufleet.dev" $kubelet | quote }}}
+            - {name: pods, mountPath: {{ printf "%s/pods" $kubelet | quote }}, readOnly: true, mountPropagation: HostToContainer}
+            - {name: cdi, mountPath: /run/cdi}
+            - {name: state, mountPath: /var/lib/gpufleet}
+            {{- if $node.faultCatalogue }}
+            - {name: catalogue, mountPath: /etc/gpufleet, readOnly: true}
+            {{- end }}
+      volumes:
+        - {name: host, hostPath: {path: {{ quote $node.hostRoot }}, type: Directory}}
+        - {name: registry, hostPath: {path: {{ printf "%s/plugins_registry" $kubelet | quote }}, type: Directory}}
+        - {name: plugin, hostPath: {path: {{ printf "%s/plugins/gpu.gpufleet.dev" $kubelet | quote }}, type: DirectoryOrCreate}}
+        - {name: pods, hostPath: {path: {{ printf "%s/pods" $kubelet | quote }}, type: Directory}}
+        - {name: cdi, hostPath: {path: {{ quote $node.cdiDir }}, type: DirectoryOrCreate}}
+        - {name: state, hostPath: {path: {{ quote $node.stateDir }}, type: DirectoryOrCreate}}
+        {{- if $node.faultCatalogue }}
+        - {name: catalogue, configMap: {name: gpufleet-fault-catalogue}}
+        {{- end }}
+{{- end }}

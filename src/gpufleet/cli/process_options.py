@@ -1,0 +1,21 @@
+"""The flags that every long-running process takes."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+
+class Level(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+Listen = Annotated[str, typer.Option(help="HOST:PORT for /metrics, /healthz and /readyz.")]
+LogLevel = Annotated[Level, typer.Option(case_sensitive=False, help="The least that is logged.")]
+WatchIdleSeconds = Annotated[
+    float,
+    typer.Option(min=1, help="A watch that is silent for this long is reopened. At three times this, /healthz fails."),
+]

@@ -1,0 +1,43 @@
+"""Finds the processes that have GPUs' device files open."""
+
+import contextlib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from gpufleet.api.gpunode import Holder
+
+_POD = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
+_CONTAINER = re.compile(r"\b[0-9a-f]{64}\b")
+# It holds every GPU by design, and lets go of one when a reset turns its persistence mode off.
+_PERSISTENCE_DAEMON = "nvidia-persistenced"[:15]
+
+
+def find_holders(host: Path, files: Mapping[str, str]) -> list[Holder]:
+    """`files` gives the GPU's address for each device file."""
+    holders = []
+    for process in host.glob("proc/[0-9]*"):
+        with contextlib.suppress(OSError):
+            if addresses := _open_gpus(process, files):
+                holders += _describe(process, addresses)
+    return sorted(holders, key=lambda holder: (holder.pid, holder.pci))
+
+
+def _open_gpus(process: Path, files: Mapping[str, str]) -> set[str]:
+    found = set()
+    for descriptor in (process / "fd").iterdir():
+        with contextlib.suppress(OSError):
+            # A driver container's files lie below its own root.
+            _, dev, name = str(descriptor.readlink()).removesuffix(" (deleted)").rpartition("/dev/")
+            if address := files.get(dev + name):
+                found.add(address)
+    return found
+
+
+def _describe(process: Path, addresses: set[str]) -> list[Holder]:
+    command = (process / "comm").read_text(errors="replace").strip()
+    if command == _PERSISTENCE_DAEMON:
+        return []
+    cgroup = (process / "cgroup").read_text(errors="replace")
+    pod_uid, container_id = (["", *pattern.findall(cgroup)][-1] for pattern in (_POD, _CONTAINER))
+    return [Holder(int(process.name), command, pci, pod_uid.replace("_", "-"), container_id) for pci in addresses]

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: the driver's files, NVML, and the toolkit's CDI spec."""

@@ -1,0 +1,83 @@
+"""Reads GPUs through a worker process that can be killed, so that a hung driver hangs nothing else."""
+
+import asyncio
+import sys
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+
+import msgspec
+
+from gpufleet.devices import probe_worker
+from gpufleet.devices.pci import PciDevice
+from gpufleet.devices.probe_worker import Answer, Question
+from gpufleet.devices.reading import Reading
+from gpufleet.devices.subprocesses import kill
+
+MAX_STUCK_WORKERS = 3
+# Two GPUs that hang in a row point to the driver, and asking the rest one by one would only delay saying so.
+MAX_HANGS_IN_A_ROW = 2
+_ANSWER_BYTES = 1 << 20
+
+
+class Probe:
+    def __init__(self, host: Path, timeout_seconds: float) -> None:
+        self.listed: tuple[str, ...] = ()
+        self._host = host
+        self._timeout_seconds = timeout_seconds
+        self._worker: asyncio.subprocess.Process | None = None
+        # Killed workers that the kernel has not let go, with the GPU that each was reading.
+        self._stuck: dict[asyncio.subprocess.Process, str] = {}
+        self._hung: set[str] = set()
+
+    @property
+    def closed(self) -> bool:
+        return self._worker is None and all(worker.returncode is not None for worker in self._stuck)
+
+    async def read(self, devices: Sequence[PciDevice], *, attach_all: bool) -> AsyncIterator[tuple[PciDevice, Reading]]:
+        """Yields each reading as it comes. A GPU that hung last time is asked last."""
+        self._stuck = {worker: address for worker, address in self._stuck.items() if worker.returncode is None}
+        late = Reading(silence=f"the driver did not answer within {self._timeout_seconds:g} s")
+        hangs = 0
+        for device in sorted(devices, key=lambda each: each.address in self._hung):
+            if (
+                hangs >= MAX_HANGS_IN_A_ROW
+                or len(self._stuck) >= MAX_STUCK_WORKERS
+                or device.address in self._stuck.values()
+            ):
+                yield device, late
+                continue
+            try:
+                reading = await asyncio.wait_for(self._ask(Question(device, attach_all)), self._timeout_seconds)
+                self._hung.discard(device.address)
+                hangs = 0
+            except TimeoutError:
+                self._hung.add(device.address)
+                hangs += 1
+                reading = late
+                await self.close(device.address)
+            except (ConnectionError, msgspec.DecodeError):
+                reading = Reading(silence="the process that reads the driver crashed")
+                await self.close()
+            yield device, reading
+
+    async def _ask(self, question: Question) -> Reading:
+        self._worker = self._worker or await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", probe_worker.__name__, self._host),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            limit=_ANSWER_BYTES,
+        )
+        assert self._worker.stdin and self._worker.stdout
+        self._worker.stdin.write(msgspec.json.encode(question) + b"\n")
+        answer = msgspec.json.decode(await self._worker.stdout.readline(), type=Answer)
+        self.listed = answer.listed or self.listed
+        return answer.reading
+
+    async def close(self, reading: str = "") -> None:
+        """Lets go of the GPUs. The next read starts a new worker."""
+        worker, self._worker, self.listed = self._worker, None, ()
+        if worker:
+            self._stuck[worker] = reading
+            await kill(worker)
+            if worker.returncode is not None:
+                del self._stuck[worker]

@@ -1,0 +1,40 @@
+"""What a vendor's driver says about one GPU."""
+
+from msgspec import Struct
+
+
+class Finding(Struct, frozen=True):
+    """A fault that a reading shows, named as in the catalogue."""
+
+    source: str
+    code: str
+    message: str
+
+
+class Traits(Struct, frozen=True):
+    """What selectors can ask about, under the names that the vendor's own DRA driver uses."""
+
+    attributes: dict[str, str | int | bool] = {}
+    versions: dict[str, str] = {}
+    capacity: dict[str, int] = {}
+
+
+class MigDevice(Struct, frozen=True):
+    uuid: str
+    profile: str
+    traits: Traits
+
+
+class Reading(Struct, frozen=True, kw_only=True):
+    """Without `traits` the driver did not describe the GPU, and either a finding or `silence` says why."""
+
+    traits: Traits | None = None
+    findings: tuple[Finding, ...] = ()
+    silence: str = ""
+    # Why a GPU that is well cannot be handed out.
+    obstacle: str = ""
+    uuid: str = ""
+    model: str = ""
+    serial: str = ""
+    device_files: tuple[str, ...] = ()
+    mig_devices: tuple[MigDevice, ...] = ()

@@ -1,0 +1,100 @@
+"""The node's record of which claim has which devices: one file for each claim, so that damage stays small.
+
+Files are not synced to disk. A kill loses nothing that was written, and a power cut also ends the containers;
+a file that it tears fails its checksum and is rebuilt from the API.
+"""
+
+import hashlib
+from pathlib import Path
+
+import msgspec
+
+from gpufleet.api.errors import FleetError
+from gpufleet.dra.files import PARTIAL_SUFFIX, replace_file
+
+VERSION = 1
+_SET_ASIDE_SUFFIX = ".corrupt"
+
+
+class PreparedDevice(msgspec.Struct, frozen=True, rename="camel"):
+    """No path is stored, since paths change at a reboot."""
+
+    request: str
+    device: str
+    pci: str
+    admin_access: bool
+
+
+class PreparedClaim(msgspec.Struct, frozen=True, rename="camel"):
+    uid: str
+    namespace: str
+    name: str
+    pod_uids: tuple[str, ...]
+    devices: tuple[PreparedDevice, ...]
+
+    @property
+    def key(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+class _Envelope(msgspec.Struct):
+    sha256: str
+    content: msgspec.Raw
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class _Content(_Versioned):
+    claim: PreparedClaim
+
+
+class Checkpoint:
+    def __init__(self, directory: Path) -> None:
+        directory.mkdir(parents=True, exist_ok=True, mode=0o700)
+        self._directory = directory
+        self.claims: dict[str, PreparedClaim] = {}
+        # Claims whose files cannot be trusted. The files stay until `set_aside`, so that a kill forgets none of them.
+        self.damaged: set[str] = set()
+        for leftover in directory.glob(f"*{PARTIAL_SUFFIX}"):
+            leftover.unlink()
+        for path in directory.glob("*.json"):
+            if claim := _load(path):
+                self.claims[claim.uid] = claim
+            else:
+                self.damaged.add(path.stem)
+
+    def save(self, claim: PreparedClaim) -> None:
+        content = msgspec.json.encode(_Content(VERSION, claim))
+        envelope = _Envelope(hashlib.sha256(content).hexdigest(), msgspec.Raw(content))
+        replace_file(self._path(claim.uid), msgspec.json.encode(envelope))
+        self.claims[claim.uid] = claim
+        self.damaged.discard(claim.uid)
+
+    def remove(self, uid: str) -> None:
+        self._path(uid).unlink(missing_ok=True)
+        self.claims.pop(uid, None)
+        self.damaged.discard(uid)
+
+    def set_aside(self, uid: str) -> Path:
+        """Keeps a copy of a damaged file, which `save` or `remove` then replaces."""
+        copy = self._path(uid).with_suffix(_SET_ASIDE_SUFFIX)
+        replace_file(copy, self._path(uid).read_bytes())
+        return copy
+
+    def _path(self, uid: str) -> Path:
+        return self._directory / f"{uid}.json"
+
+
+def _load(path: Path) -> PreparedClaim | None:
+    try:
+        envelope = msgspec.json.decode(path.read_bytes(), type=_Envelope)
+        if hashlib.sha256(envelope.content).hexdigest() != envelope.sha256:
+            return None
+        version = msgspec.json.decode(envelope.content, type=_Versioned).version
+        if version > VERSION:
+            raise FleetError(f"{path} has format version {version}, from a newer gpufleet; this one reads {VERSION}")
+        return msgspec.json.decode(envelope.content, type=_Content).claim
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None

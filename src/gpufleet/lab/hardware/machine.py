@@ -1,0 +1,107 @@
+"""One node's stand-in host root."""
+
+import contextlib
+import shutil
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Self
+
+from gpufleet.api.errors import InputError
+from gpufleet.lab.hardware import nvidia_files, state, sysfs
+from gpufleet.lab.hardware.faults import FAULTS
+from gpufleet.lab.hardware.kernel_log import KernelLog
+from gpufleet.lab.hardware.models import MODELS
+from gpufleet.lab.hardware.state import Card, State
+
+_STAND_INS = Path(__file__).parent / "standins"
+
+
+class Machine:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.kernel_log = KernelLog(root)
+        self.boot_id_file = root / "var/lab/boot_id"
+        self.reboot_request = root / "var/lab/reboot"
+
+    @classmethod
+    def create(cls, root: Path, name: str, models: Sequence[str]) -> Self:
+        machine = cls(root)
+        for directory in ("dev", "run/cdi", "var/lab", "usr/bin", "opt/standins", "proc/sys/kernel/random"):
+            (root / directory).mkdir(parents=True)
+        (root / "proc/sys/kernel/random/boot_id").symlink_to("../../../../var/lab/boot_id")
+        shutil.copy(_STAND_INS / "sitecustomize.py", root / "opt/standins")
+        machine.install_program("usr/bin/nvidia-smi", "nvidia_smi")
+        machine.kernel_log.create()
+        state.save(root, State([_new_card(name, index, model) for index, model in enumerate(models)]))
+        machine.boot()
+        return machine
+
+    def install_program(self, path: str, module: str) -> None:
+        """Makes `path` run `main(machine, arguments)` of a module in `standins`."""
+        program = self.root / path
+        program.parent.mkdir(parents=True, exist_ok=True)
+        program.write_text(
+            "#!/usr/bin/env python3\n"
+            "import pathlib, sys\n"
+            "from gpufleet.lab.hardware.machine import Machine\n"
+            f"from gpufleet.lab.hardware.standins.{module} import main\n"
+            f"sys.exit(main(Machine(pathlib.Path(__file__).absolute().parents[{path.count('/')}]), sys.argv[1:]))\n"
+        )
+        program.chmod(0o755)
+
+    @property
+    def cards(self) -> list[Card]:
+        return state.load(self.root).cards
+
+    def actions(self) -> list[str]:
+        return state.load(self.root).actions
+
+    def device_nodes(self) -> list[str]:
+        return sysfs.device_nodes(state.load(self.root))
+
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[State]:
+        """Changes the hardware, or its drivers."""
+        with state.editing(self.root) as current:
+            yield current
+            sysfs.render(self.root, current)
+
+    def boot(self) -> None:
+        for entry in [*self.root.glob("run/*"), *self.root.glob("run/cdi/*")]:
+            if not entry.is_dir():
+                entry.unlink()
+            elif entry.name != "cdi":
+                shutil.rmtree(entry)
+        self.boot_id_file.write_text(f"{uuid.uuid4()}\n")
+        with self.editing() as current:
+            for card in current.cards:
+                card.heal("reset", "reboot")
+        nvidia_files.install_driver(self.root, current)
+        nvidia_files.write_host_spec(self.root, current)
+        self.kernel_log.clear()
+        self.kernel_log.append("Linux version 6.12.0-lab (a stand-in kernel log)")
+        for card in current.cards:
+            for kind in card.faults:
+                self._log_fault(card, kind)
+
+    def fault(self, index: int, kind: str) -> None:
+        with self.editing() as current:
+            card, fault = current.cards[index], FAULTS[kind]
+            if card.model.driver not in fault.drivers:
+                kinds = ", ".join(name for name, each in FAULTS.items() if card.model.driver in each.drivers)
+                raise InputError(
+                    f"GPU {index} ({card.model.name}) cannot have fault {kind}; it can have: {kinds or 'none'}"
+                )
+            if fault.cure:
+                card.faults[kind] = fault.cure
+        self._log_fault(card, kind)
+
+    def _log_fault(self, card: Card, kind: str) -> None:
+        self.kernel_log.append(FAULTS[kind].kernel_line.format(pci=card.pci, slot=card.pci.removesuffix(".0")))
+
+
+def _new_card(node: str, index: int, model: str) -> Card:
+    identity = uuid.uuid5(uuid.NAMESPACE_DNS, f"{index}.{node}.lab")
+    pci = f"0000:{0x18 + index * 3:02x}:00.0"
+    return Card(model, pci, f"GPU-{identity}", str(identity.int)[:13], index, MODELS[model].driver)

@@ -1,0 +1,20 @@
+"""A stand-in for `nvidia-ctk cdi generate`."""
+
+import argparse
+import json
+from pathlib import Path
+
+from gpufleet.lab.hardware import nvidia_files, state
+from gpufleet.lab.hardware.machine import Machine
+
+
+def main(machine: Machine, arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="nvidia-ctk")
+    parser.add_argument("group", choices=["cdi"])
+    parser.add_argument("command", choices=["generate"])
+    parser.add_argument("--format", choices=["json"], required=True)
+    parser.add_argument("--driver-root", type=Path, default=Path("/"))
+    for option in ("--dev-root", "--device-name-strategy", "--nvidia-cdi-hook-path"):
+        parser.add_argument(option)
+    print(json.dumps(nvidia_files.cdi_spec(parser.parse_args(arguments).driver_root, state.load(machine.root))))
+    return 0

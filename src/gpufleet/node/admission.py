@@ -1,0 +1,68 @@
+"""Whether a claim may be prepared here. No I/O."""
+
+from collections.abc import Iterable, Mapping
+
+from gpufleet.api.errors import FleetError
+from gpufleet.api.names import DRIVER, device_name
+from gpufleet.api.resource import ResourceClaim
+from gpufleet.dra.checkpoint import PreparedClaim, PreparedDevice
+from gpufleet.node.verdict import Verdict
+
+
+def gpu_of(verdicts: Mapping[str, Verdict], device: str) -> Verdict | None:
+    for pci, verdict in verdicts.items():
+        if device == device_name(pci) or any(device == partition.device for partition in verdict.gpu.partitions):
+            return verdict
+    return None
+
+
+def record_of(claim: ResourceClaim, node: str, verdicts: Mapping[str, Verdict]) -> PreparedClaim:
+    devices = tuple(
+        PreparedDevice(
+            each.request, each.device, gpu.gpu.pci if (gpu := gpu_of(verdicts, each.device)) else "", each.admin_access
+        )
+        for each in claim.devices
+        if each.driver == DRIVER and each.pool == node
+    )
+    pods = tuple(consumer.uid for consumer in claim.status.reserved_for)
+    return PreparedClaim(claim.metadata.uid, claim.metadata.namespace, claim.name, pods, devices)
+
+
+def pods_using(record: PreparedClaim, claim: ResourceClaim | None, node: str) -> tuple[str, ...]:
+    """The pods for which the API still has this claim on these devices."""
+    if claim is None:
+        return ()
+    current = record_of(claim, node, {})
+    same = current.uid == record.uid and [each.device for each in current.devices] == [
+        each.device for each in record.devices
+    ]
+    return current.pod_uids if same else ()
+
+
+def refuse_fenced(claim: ResourceClaim, verdicts: Mapping[str, Verdict]) -> None:
+    """The scheduler may have chosen a GPU just before it was fenced."""
+    for each in claim.devices:
+        verdict = gpu_of(verdicts, each.device) if each.driver == DRIVER and not each.admin_access else None
+        if (
+            verdict
+            and verdict.fence
+            and not any(toleration.tolerates(verdict.fence) for toleration in each.tolerations)
+        ):
+            raise FleetError(f"GPU {verdict.gpu.pci} is fenced: {verdict.gpu.reason}")
+
+
+def rivals(wanted: PreparedClaim, prepared: Iterable[PreparedClaim]) -> list[PreparedClaim]:
+    """The other claims that still have one of these devices."""
+    return [
+        other
+        for other in prepared
+        if other.uid != wanted.uid
+        and any(_overlap(ours, theirs) for ours in wanted.devices for theirs in other.devices)
+    ]
+
+
+def _overlap(one: PreparedDevice, other: PreparedDevice) -> bool:
+    if one.admin_access or other.admin_access:
+        return False
+    # A whole GPU includes each of its MIG devices.
+    return one.device in (other.device, device_name(other.pci)) or other.device == device_name(one.pci)

@@ -1,0 +1,185 @@
+"""Wires the node's parts together and starts them in order."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from prometheus_client import Gauge
+
+from gpufleet.api.core import Node
+from gpufleet.api.errors import FleetError, InputError
+from gpufleet.api.gpunode import GPUNode, GPUNodeStatus
+from gpufleet.api.health import Health
+from gpufleet.api.meta import Condition, condition
+from gpufleet.api.names import DRIVER, Allocator
+from gpufleet.api.nodehold import NodeHold
+from gpufleet.api.resource import ResourceSlice
+from gpufleet.devices import pci
+from gpufleet.devices.faults.catalogue import Catalogue
+from gpufleet.devices.kernel_log import KernelLog
+from gpufleet.dra.cdi import ClaimSpecs
+from gpufleet.dra.checkpoint import Checkpoint
+from gpufleet.dra.server import PluginServer
+from gpufleet.kube.controller import Controller
+from gpufleet.kube.informer import Informer
+from gpufleet.kube.process import Process
+from gpufleet.node import allocator
+from gpufleet.node.claims import Claims
+from gpufleet.node.holds import HoldKeeper
+from gpufleet.node.inventory import Inventory
+from gpufleet.node.report import Reporter
+from gpufleet.node.slices import SlicePublisher
+from gpufleet.node.survey import Survey
+from gpufleet.node.verdict import Verdict
+
+_health = Gauge("gpufleet_gpu_health", "1 for each GPU's present health.", ["uuid", "pci", "vendor", "health"])
+_prepared = Gauge("gpufleet_prepared_claims", "Claims that are prepared on this node.")
+
+
+@dataclass(frozen=True)
+class NodeOptions:
+    name: str
+    host_root: Path
+    kubelet_dir: Path
+    cdi_dir: Path
+    state_dir: Path
+    default_allocator: Allocator
+    catalogue: Catalogue
+    poll_seconds: float
+    vendor_timeout_seconds: float
+
+
+async def run_node(process: Process, options: NodeOptions) -> None:
+    named = f"metadata.name={options.name}"
+    nodes, gpu_nodes = process.watch(Node, fields=named), process.watch(GPUNode, fields=named)
+    slices = process.watch(ResourceSlice, fields=f"spec.nodeName={options.name}")
+    holds = process.watch(NodeHold, fields=f"spec.node={options.name}")
+    await process.synced()
+    node = nodes.get(options.name)
+    if node is None:
+        raise InputError(f"the cluster has no node named {options.name!r}")
+    try:
+        agent = Agent(process, options, node, gpu_nodes, slices, holds)
+    except OSError as error:
+        raise FleetError(f"cannot use {error.filename}: {error.strerror}") from None
+    nodes.subscribe(agent.node_changed)
+    await agent.run()
+
+
+class Agent:
+    def __init__(
+        self,
+        process: Process,
+        options: NodeOptions,
+        node: Node,
+        gpu_nodes: Informer[GPUNode],
+        slices: Informer[ResourceSlice],
+        holds: Informer[NodeHold],
+    ) -> None:
+        client, host = process.client, options.host_root
+        self._process, self._options, self._node, self._slices = process, options, node, slices
+        last = stored.status if (stored := gpu_nodes.get(node.name)) else GPUNodeStatus()
+        boot_id = (host / "proc/sys/kernel/random/boot_id").read_text().strip()
+        self._kernel_log = KernelLog(host / "dev/kmsg")
+        self._inventory = inventory = Inventory(node.name, boot_id, options.catalogue, last, pci.scan(host))
+        self._survey = Survey(host, inventory, options.vendor_timeout_seconds)
+        self._survey.suspension = allocator.vendor_pause(node)
+        self._checkpoint = checkpoint = Checkpoint(options.state_dir / "claims")
+        specs = ClaimSpecs(options.cdi_dir, DRIVER)
+        self._claims = Claims(client, inventory, checkpoint, specs, options.kubelet_dir / "pods", self._allocating)
+        self._reporter = reporter = Reporter(client, gpu_nodes, lambda: self._node, self._status)
+        self._publisher = SlicePublisher(client, slices, lambda: self._node, self._offered, reporter.wake)
+        self._server = PluginServer(DRIVER, node.name, options.kubelet_dir, self._claims, reporter.wake)
+        self._keeper = HoldKeeper(host, holds, inventory, self._survey, checkpoint, last.holds, reporter.wake)
+        self._upkeep = Controller("upkeep", self._keep_up, workers=2, max_backoff_seconds=options.poll_seconds)
+        for on_change in (self._publisher.wake, reporter.wake, self._server.health_changed):
+            inventory.subscribe(on_change)
+        slices.subscribe(lambda *_: self._wake_writers())
+        gpu_nodes.subscribe(self._gpu_node_changed)
+        holds.subscribe(lambda *_: self._keeper.withdraw())
+        _prepared.set_function(checkpoint.claims.__len__)
+
+    async def run(self) -> None:
+        spawn = self._process.spawn
+        self._process.readiness = self._problems
+        # The kubelet can register and unprepare at once. Nothing is offered before this boot's log has been read.
+        spawn(self._server.run())
+        try:
+            self._keeper.withdraw()
+            await self._survey.refresh()
+            self._inventory.take_log(self._kernel_log.records())
+            self._upkeep.queue.add("claims")
+            self._upkeep.queue.add_after("survey", self._options.poll_seconds)
+            for controller in (
+                self._publisher.controller,
+                self._reporter.controller,
+                self._keeper.controller,
+                self._upkeep,
+            ):
+                spawn(controller.run())
+            while True:
+                await self._kernel_log.arrival()
+                self._inventory.take_log(self._kernel_log.records())
+        finally:
+            await self._survey.close_handles()
+
+    def node_changed(self, _: Node | None, node: Node | None) -> None:
+        self._node = node or self._node
+        if (pause := allocator.vendor_pause(self._node)) != self._survey.suspension:
+            self._survey.suspension = pause
+            self._upkeep.queue.add("survey")
+        self._wake_writers()
+
+    def _gpu_node_changed(self, _: GPUNode | None, gpu_node: GPUNode | None) -> None:
+        if gpu_node is None:
+            self._inventory.forget_absent()
+        self._reporter.wake()
+
+    def _wake_writers(self) -> None:
+        self._publisher.wake()
+        self._reporter.wake()
+
+    async def _keep_up(self, job: str) -> float:
+        if job == "survey":
+            await self._survey.refresh()
+            if self._claims.recovered.is_set():
+                self._claims.rebuild_specs()
+        elif not self._claims.recovered.is_set():
+            await self._claims.recover(self._node)
+            return 0
+        else:
+            await self._claims.release_abandoned(self._checkpoint.claims.values())
+        return self._options.poll_seconds
+
+    def _allocating(self) -> Condition:
+        return allocator.allocating(self._node, self._slices.all(), self._options.default_allocator)
+
+    def _offered(self) -> list[Verdict]:
+        return list(self._inventory.verdicts.values()) if self._allocating().status == "True" else []
+
+    def _problems(self) -> Iterator[str]:
+        if not (self._reporter.stored and self._claims.recovered.is_set()):
+            yield "starting"
+        yield from filter(None, (self._publisher.problem, self._server.problem))
+
+    def _status(self) -> GPUNodeStatus | None:
+        if self._publisher.problem is None:
+            return None
+        inventory = self._inventory
+        gpus = tuple(verdict.gpu for verdict in inventory.verdicts.values())
+        _health.clear()
+        for gpu in gpus:
+            _health.labels(gpu.uuid, gpu.pci, gpu.vendor, gpu.health).set(1)
+        problem = self._publisher.problem or self._server.problem
+        reason = "SlicesNotStored" if self._publisher.problem else "NotRegistered" if problem else "Serving"
+        return GPUNodeStatus(
+            conditions=(condition("Ready", not problem, reason, problem), self._allocating()),
+            allocator=allocator.named_allocator(self._node, self._options.default_allocator),
+            summary=f"{sum(gpu.health is Health.HEALTHY for gpu in gpus)}/{len(gpus)}",
+            boot_id=inventory.boot_id,
+            log_sequence=inventory.ledger.log_sequence,
+            gpus=gpus,
+            incidents=inventory.ledger.open,
+            history=tuple(inventory.ledger.history),
+            holds=tuple(self._keeper.reports.values()),
+        )

@@ -1,0 +1,145 @@
+"""Prepares and unprepares claims: the DRA driver for local GPUs.
+
+The checkpoint says who has a device, and is written first. The CDI spec is derived from it and from the hardware as
+it is now, so it can be made again at any time.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import structlog
+from msgspec.structs import replace
+
+from gpufleet.api.core import Node
+from gpufleet.api.errors import FleetError
+from gpufleet.api.health import Health
+from gpufleet.api.meta import Condition
+from gpufleet.api.resource import ResourceClaim
+from gpufleet.dra.cdi import ClaimSpecs, Edits
+from gpufleet.dra.checkpoint import Checkpoint, PreparedClaim
+from gpufleet.dra.server import Grant
+from gpufleet.kube.client import Client
+from gpufleet.kube.events import record_event
+from gpufleet.node.admission import pods_using, record_of, refuse_fenced, rivals
+from gpufleet.node.inventory import Inventory
+
+_log = structlog.get_logger()
+
+
+class Claims:
+    def __init__(
+        self,
+        client: Client,
+        inventory: Inventory,
+        checkpoint: Checkpoint,
+        specs: ClaimSpecs,
+        kubelet_pods: Path,
+        allocating: Callable[[], Condition],
+    ) -> None:
+        self.recovered = asyncio.Event()
+        self._client = client
+        self._inventory = inventory
+        self._checkpoint = checkpoint
+        self._specs = specs
+        self._kubelet_pods = kubelet_pods
+        self._allocating = allocating
+
+    async def prepare(self, namespace: str, name: str, uid: str) -> list[Grant]:
+        await self.recovered.wait()
+        if record := self._checkpoint.claims.get(uid):
+            return self._write_spec(record, *self._resolve(record))
+        claim = await self._client.get(ResourceClaim, name, namespace)
+        if claim is None or claim.metadata.uid != uid:
+            raise FleetError(f"claim {namespace}/{name} with UID {uid} no longer exists")
+        record = record_of(claim, self._inventory.node, self._inventory.verdicts)
+        if not record.devices:
+            raise FleetError(f"claim {claim.key} has no device of this node allocated")
+        await self.release_abandoned(rivals(record, self._checkpoint.claims.values()))
+        # Nothing is awaited from here on, so no other call can come between the checks and the record.
+        if (allocating := self._allocating()).status != "True":
+            raise FleetError(f"gpufleet does not hand out this node's GPUs: {allocating.message}")
+        refuse_fenced(claim, self._inventory.verdicts)
+        if others := rivals(record, self._checkpoint.claims.values()):
+            raise FleetError(f"a GPU of claim {claim.key} is still prepared for claim {others[0].key}")
+        resolved = self._resolve(record)
+        self._checkpoint.save(record)
+        return self._write_spec(record, *resolved)
+
+    async def unprepare(self, uid: str) -> None:
+        self._specs.remove(uid)
+        self._checkpoint.remove(uid)
+
+    def health(self) -> dict[str, Health]:
+        return {
+            offer.device.name: verdict.gpu.health
+            for verdict in self._inventory.verdicts.values()
+            for offer in verdict.offers
+        }
+
+    def _resolve(self, record: PreparedClaim) -> tuple[dict[str, Edits], list[list[str]]]:
+        """The claim's CDI devices, and the names of those that each of its devices needs."""
+        offers = {offer.device.name: offer for card in self._inventory.cards.values() for offer in card.offers}
+        edits: dict[str, Edits] = {}
+        needs = []
+        for device in record.devices:
+            offer = offers.get(device.device)
+            if offer is None or offer.edits is None:
+                verdict = self._inventory.verdicts.get(device.pci)
+                why = verdict.gpu.reason if verdict and verdict.gpu.reason else "this node no longer has it"
+                raise FleetError(f"device {device.device} is not ready: {why}")
+            needed = {device.device: offer.edits} | ({offer.vendor: offer.common_edits} if offer.common_edits else {})
+            edits |= needed
+            needs.append(list(needed))
+        return edits, needs
+
+    def _write_spec(self, record: PreparedClaim, edits: dict[str, Edits], needs: list[list[str]]) -> list[Grant]:
+        self._specs.write(record.uid, edits)
+        return [
+            Grant(device.request, device.device, [self._specs.device_id(record.uid, name) for name in names])
+            for device, names in zip(record.devices, needs, strict=True)
+        ]
+
+    def rebuild_specs(self) -> None:
+        """The kubelet does not prepare a running pod again, yet its containers restart with the spec on disk."""
+        for record in self._checkpoint.claims.values():
+            try:
+                self._write_spec(record, *self._resolve(record))
+            except FleetError:
+                # A container that fails to start is better than one that gets another GPU through an old path.
+                self._specs.remove(record.uid)
+
+    async def recover(self, node: Node) -> None:
+        """Rebuilds from the API the records that are damaged, or lost while their spec remains."""
+        checkpoint = self._checkpoint
+        if damaged := sorted(checkpoint.damaged):
+            copies = ", ".join(checkpoint.set_aside(uid).name for uid in damaged)
+            note = f"Set aside damaged checkpoint files, and rebuilding their claims from the API: {copies}"
+            _log.warning("damaged checkpoint", files=copies)
+            await record_event(self._client, node, "CheckpointDamaged", note, warning=True)
+        unknown = (checkpoint.damaged | self._specs.claim_uids()) - checkpoint.claims.keys()
+        if unknown:
+            async for claim in self._client.each(ResourceClaim):
+                if claim.metadata.uid in unknown and claim.status.reserved_for:
+                    checkpoint.save(record_of(claim, node.name, self._inventory.verdicts))
+        for uid in unknown - checkpoint.claims.keys():
+            await self.unprepare(uid)
+        self.rebuild_specs()
+        self.recovered.set()
+
+    async def release_abandoned(self, records: Iterable[PreparedClaim]) -> None:
+        """Drops records that the kubelet will never unprepare.
+
+        The API alone cannot tell: a pod that is deleted by force leaves it at once, and its containers run on.
+        """
+        for record in list(records):
+            if any((self._kubelet_pods / uid).exists() for uid in record.pod_uids):
+                continue
+            claim = await self._client.get(ResourceClaim, record.name, record.namespace)
+            if self._checkpoint.claims.get(record.uid) is not record:
+                continue
+            if not (pods := pods_using(record, claim, self._inventory.node)):
+                _log.info("released an abandoned claim", claim=record.key, uid=record.uid)
+                await self.unprepare(record.uid)
+            elif pods != record.pod_uids:
+                self._checkpoint.save(replace(record, pod_uids=pods))

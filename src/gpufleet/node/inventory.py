@@ -1,0 +1,112 @@
+"""The node's GPUs and incidents as they are now. The survey and the kernel log write here; the rest reads."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime
+
+import prometheus_client
+from msgspec.structs import replace
+
+from gpufleet.api.gpunode import GPUNodeStatus
+from gpufleet.devices.faults.catalogue import Catalogue
+from gpufleet.devices.faults.events import Fault, Identity, Recovery
+from gpufleet.devices.faults.parser import KernelLogParser
+from gpufleet.devices.pci import PciDevice
+from gpufleet.node.cards import Card
+from gpufleet.node.incidents import Ledger
+from gpufleet.node.verdict import Verdict, judge
+
+_faults = prometheus_client.Counter(
+    "gpufleet_kernel_faults", "Faults that the kernel logged.", ["source", "code", "action"]
+)
+
+
+class Inventory:
+    def __init__(
+        self, node: str, boot_id: str, catalogue: Catalogue, last: GPUNodeStatus, devices: list[PciDevice]
+    ) -> None:
+        self.node = node
+        self.boot_id = boot_id
+        self.ledger = Ledger(catalogue, last, boot_id, datetime.now(UTC))
+        self.cards = {gpu.pci: Card.remembered(gpu, node, same_boot=last.boot_id == boot_id) for gpu in last.gpus}
+        # The addresses that holds have withdrawn.
+        self.held: frozenset[str] = frozenset()
+        self.spec_problem = ""
+        self.verdicts: dict[str, Verdict] = {}
+        self._parser = KernelLogParser(catalogue)
+        self._subscribers: list[Callable[[], None]] = []
+        if last.boot_id != boot_id:
+            self._forget_renumbered(devices)
+        self.take_scan(devices)
+
+    def subscribe(self, on_change: Callable[[], None]) -> None:
+        self._subscribers.append(on_change)
+
+    def changed(self) -> None:
+        incidents = self.ledger.open
+        self.verdicts = {
+            pci: judge(
+                card.report(self.node), card.offers, incidents, held=pci in self.held, spec_problem=self.spec_problem
+            )
+            for pci, card in sorted(self.cards.items())
+        }
+        for on_change in self._subscribers:
+            on_change()
+
+    def take_scan(self, devices: list[PciDevice]) -> None:
+        present = {device.address: device for device in devices}
+        for pci, device in present.items():
+            self.cards.setdefault(pci, Card(device)).device = device
+        for pci, card in list(self.cards.items()):
+            card.on_bus = pci in present
+            # Virtual functions come and go at an administrator's word.
+            if card.device.virtual_function and not card.on_bus:
+                self._forget(pci, "the virtual function was removed")
+
+    def forget_absent(self) -> None:
+        for pci in [pci for pci, card in self.cards.items() if not card.on_bus]:
+            self._forget(pci, "the GPUNode was deleted while the GPU was absent")
+        self.changed()
+
+    def take_log(self, records: Iterable[tuple[int, str]]) -> None:
+        before, now = self.ledger.log_sequence, datetime.now(UTC)
+        for sequence, text in records:
+            # Records that are already counted are still parsed, as the next one may belong to their report.
+            for event in self._parser.feed(text):
+                card = self._card_at(event.pci)
+                if card:
+                    event = replace(event, pci=card.device.address)
+                if isinstance(event, Identity):
+                    if card and not card.described.traits:
+                        card.uuid = event.uuid
+                elif sequence < self.ledger.log_sequence:
+                    continue
+                elif isinstance(event, Recovery):
+                    self.ledger.recover(event, sequence, now)
+                else:
+                    self._count(event, card, sequence, now)
+        if self.ledger.log_sequence != before:
+            self.changed()
+
+    def _count(self, fault: Fault, card: Card | None, sequence: int, now: datetime) -> None:
+        # A UUID from the last boot may be that of the card which was in this slot then.
+        self.ledger.count(fault, card.uuid if card and card.described.device_files else "", sequence, now)
+        _faults.labels(fault.source, fault.code, fault.action).inc(not fault.repeat)
+
+    def _card_at(self, pci: str) -> Card | None:
+        """Xid lines leave out the function, which a hypervisor need not make 0."""
+        in_slot = [card for address, card in self.cards.items() if address[:-1] == pci[:-1]]
+        return self.cards.get(pci) or (in_slot[0] if len(in_slot) == 1 else None)
+
+    def _forget_renumbered(self, devices: list[PciDevice]) -> None:
+        """A reboot can renumber the bus. A GPU is missing only if no new address has one like it."""
+        present = {device.address for device in devices}
+        newcomers = Counter(device.device_id for device in devices if device.address not in self.cards)
+        for pci, card in list(self.cards.items()):
+            if pci not in present and newcomers[card.device.device_id]:
+                newcomers[card.device.device_id] -= 1
+                del self.cards[pci]
+
+    def _forget(self, pci: str, why: str) -> None:
+        del self.cards[pci]
+        self.ledger.clear(lambda incident: incident.pci == pci, why, datetime.now(UTC))

@@ -1,0 +1,79 @@
+"""Keeps the node's GPUNode equal to what the node knows."""
+
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from gpufleet.api.core import Node
+from gpufleet.api.gpunode import GPUNode, GPUNodeStatus, Incident
+from gpufleet.api.meta import Metadata, stamp_conditions
+from gpufleet.kube.client import Client
+from gpufleet.kube.controller import Controller, now
+from gpufleet.kube.events import record_event
+from gpufleet.kube.informer import Informer
+
+# The fence goes out first, and changes that come together make one write.
+GATHER_SECONDS = 0.1
+# A storm of kernel lines changes only counts, which can wait.
+COUNTS_ONLY_SECONDS = 2.0
+
+
+class Reporter:
+    def __init__(
+        self,
+        client: Client,
+        gpu_nodes: Informer[GPUNode],
+        node: Callable[[], Node],
+        status: Callable[[], GPUNodeStatus | None],
+    ) -> None:
+        self.stored = False
+        self.controller = Controller("gpunode", self._reconcile, max_backoff_seconds=10)
+        self._client = client
+        self._gpu_nodes = gpu_nodes
+        self._node = node
+        self._status = status
+        self._written_at = 0.0
+
+    def wake(self) -> None:
+        self.controller.queue.add_after("gpunode", GATHER_SECONDS)
+
+    async def _reconcile(self, _: str) -> float | None:
+        node, status = self._node(), self._status()
+        if status is None:
+            return None
+        current = self._gpu_nodes.get(node.name)
+        if current is None or node.as_owner() not in current.metadata.owner_references:
+            manifest = GPUNode(metadata=Metadata(name=node.name, owner_references=(node.as_owner(),))).manifest()
+            manifest.pop("status", None)
+            current = await self._client.apply(GPUNode, manifest)
+        last = current.status
+        conditions = stamp_conditions(status.conditions, last.conditions, now())
+        status = replace(status, conditions=conditions, observed_generation=current.metadata.generation)
+        if status != last:
+            wait = self._written_at + COUNTS_ONLY_SECONDS - time.monotonic()
+            if wait > 0 and _without_counts(status) == _without_counts(last):
+                return wait
+            written = await self._client.replace_status(current, status)
+            self._written_at = time.monotonic()
+            await self._announce(written, last)
+            await self._gpu_nodes.catch_up(written)
+        self.stored = True
+        return None
+
+    async def _announce(self, written: GPUNode, last: GPUNodeStatus) -> None:
+        known = {_identity(incident) for incident in last.incidents}
+        for incident in written.status.incidents:
+            if incident.action.fences and _identity(incident) not in known:
+                note = f"{incident.pci}: {incident.title} calls for: {incident.action}. {incident.message}"
+                await record_event(
+                    self._client, written, "GPUFault", note, warning=True, occasion=str(incident.first_seen)
+                )
+
+
+def _identity(incident: Incident) -> tuple[object, ...]:
+    return incident.pci, incident.source, incident.code, incident.action, incident.first_seen
+
+
+def _without_counts(status: GPUNodeStatus) -> object:
+    return replace(status, incidents=(), log_sequence=0), list(map(_identity, status.incidents))

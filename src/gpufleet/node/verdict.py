@@ -1,0 +1,35 @@
+"""Whether a GPU may take new work. No I/O."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpufleet.api.gpunode import GPU, Incident
+from gpufleet.api.health import Health
+from gpufleet.api.names import HELD_TAINT, UNHEALTHY_TAINT, UNKNOWN_TAINT
+from gpufleet.api.resource import Taint
+from gpufleet.node.cards import Offer
+
+
+class Verdict(NamedTuple):
+    gpu: GPU
+    offers: tuple[Offer, ...]
+    fence: Taint | None
+
+
+def judge(
+    gpu: GPU, offers: tuple[Offer, ...], incidents: Iterable[Incident], *, held: bool, spec_problem: str
+) -> Verdict:
+    faults = [incident for incident in incidents if incident.action.fences and gpu.suffers(incident)]
+    if worst := max(faults, key=lambda incident: incident.action.severity, default=None):
+        gpu = replace(gpu, health=Health.UNHEALTHY, reason=f"{worst.title} calls for: {worst.action}")
+        return Verdict(gpu, offers, Taint(UNHEALTHY_TAINT, "NoSchedule", worst.action.value))
+    if held:
+        return Verdict(replace(gpu, reason="a NodeHold has withdrawn it"), offers, Taint(HELD_TAINT, "NoSchedule"))
+    if gpu.health is Health.UNKNOWN:
+        return Verdict(gpu, offers, Taint(UNKNOWN_TAINT, "NoSchedule"))
+    usable = tuple(offer for offer in offers if offer.edits)
+    if len(usable) < len(offers):
+        gpu = replace(gpu, reason=f"there is no CDI spec for it: {spec_problem}")
+    return Verdict(gpu, usable, None)
