@@ -46,8 +46,22 @@ class Page(Model):
     items: list[msgspec.Raw] | None = None
 
 
+class _Cause(Model):
+    message: str = ""
+
+
+class _Details(Model):
+    causes: tuple[_Cause, ...] = ()
+
+
 class _Refusal(Model):
     message: str
+    details: _Details | None = None
+
+    def __str__(self) -> str:
+        """Only the causes name the PodDisruptionBudget that refused an eviction."""
+        causes = (each.message for each in (self.details.causes if self.details else ()))
+        return " ".join([self.message, *(cause for cause in causes if cause not in self.message)])
 
 
 def path_of(kind: Kind, namespace: str = "", name: str = "", subresource: str = "") -> str:
@@ -224,6 +238,6 @@ class Client:
 async def _refusal(response: aiohttp.ClientResponse) -> ApiError:
     body = await response.read()
     try:
-        return ApiError(response.status, msgspec.json.decode(body, type=_Refusal).message)
+        return ApiError(response.status, str(msgspec.json.decode(body, type=_Refusal)))
     except msgspec.DecodeError:
         return ApiError(response.status, f"{response.method} {response.url.path}: {response.status} {response.reason}")

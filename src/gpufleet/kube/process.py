@@ -14,6 +14,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from gpufleet import __version__
 from gpufleet.api.errors import FleetError, InputError
 from gpufleet.kube.client import Client, T
+from gpufleet.kube.feed import Feed
 from gpufleet.kube.informer import Informer
 from gpufleet.kube.telemetry import configure_logs, configure_traces
 
@@ -51,6 +52,14 @@ class Process:
         self._informers.append(informer)
         self.spawn(informer.run())
         return informer
+
+    def feed(
+        self, cls: type[T], on_change: Callable[[T, bool], None], on_gap: Callable[[], None], *, fields: str = ""
+    ) -> None:
+        """A watch with no cache."""
+        feed = Feed(self.client, cls, on_change, on_gap, fields=fields, idle_seconds=self._watch_idle_seconds)
+        self._informers.append(feed)
+        self.spawn(feed.run())
 
     async def synced(self) -> None:
         for informer in self._informers:

@@ -1,0 +1,149 @@
+"""`gpufleet hold`, `gpufleet release` and `gpufleet freeze`."""
+
+import asyncio
+import getpass
+import sys
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from gpufleet.api.errors import FleetError, InputError
+from gpufleet.cli.output import Context, Format, Kubeconfig, Output, printable, report
+
+_MANAGER = "gpufleet-cli"
+
+
+# These repeat the API's enums so that `--help` need not load its types.
+class ScopeChoice(StrEnum):
+    CLOSE = "Close"
+    DEVICES = "Devices"
+    GPUS = "GPUs"
+    NODE = "Node"
+
+
+class After(StrEnum):
+    NONE = "none"
+    RESET = "reset"
+    REFLASH = "reflash"
+
+
+def hold(
+    node: Annotated[str, typer.Argument(help="The node's name.")],
+    gpus: Annotated[list[str] | None, typer.Argument(help="Only these GPUs, by index, UUID or PCI address.")] = None,
+    scope: Annotated[
+        ScopeChoice | None,
+        typer.Option(
+            case_sensitive=False,
+            help="Close evicts nothing, Devices the users of the named GPUs, GPUs every GPU user, and Node every pod. "
+            "Default: Devices if GPUs are named, otherwise GPUs.",
+        ),
+    ] = None,
+    reason: Annotated[str, typer.Option(help="Why, for whoever finds the hold.")] = "",
+    owner: Annotated[str | None, typer.Option(help="Who asks. Default: your login name.")] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Return only when the hold is Ready.")] = False,
+    timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait. The hold outlasts them.")] = 1800,
+    output: Output = Format.TABLE,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Take a node, or some of its GPUs, out of service, within the fleet's budget."""
+    from gpufleet.api.fleetpolicy import POLICY_NAME, FleetPolicy, halt
+    from gpufleet.api.nodehold import NodeHold, NodeHoldSpec, Scope
+    from gpufleet.holds import requests
+    from gpufleet.kube.client import Client
+
+    chosen = Scope(scope or (Scope.DEVICES if gpus else Scope.GPUS))
+    if bool(gpus) != (chosen is Scope.DEVICES):
+        raise InputError(f"--scope {chosen} takes no GPUs" if gpus else "--scope Devices needs at least one GPU")
+
+    async def run() -> NodeHold:
+        async with Client(_MANAGER, kubeconfig, context) as client:
+            devices = await requests.resolve_gpus(client, node, gpus or ())
+            placed = await requests.place_hold(client, NodeHoldSpec(node, owner or _login(), chosen, reason, devices))
+            if wait:
+                return await requests.await_ready(client, placed, timeout, lambda text: _tell(f"waiting for {text}"))
+            if not placed.ready and (stopped := halt(await client.get(FleetPolicy, POLICY_NAME))):
+                _tell(f"the hold will wait: {stopped.message}")
+            return placed
+
+    placed = asyncio.run(run())
+    state = "is Ready" if placed.ready else f"is placed; follow it with `kubectl get nodehold {placed.name}`"
+    report(placed.manifest(), output, lambda: print(f"{placed.name} {state}"))
+
+
+def release(
+    name: Annotated[str, typer.Argument(help="A hold, or a node to release all that people have placed on it.")],
+    check: Annotated[
+        bool, typer.Option("--check", help="Have the node check the GPUs first, and release only if they pass.")
+    ] = False,
+    after: Annotated[
+        After, typer.Option(case_sensitive=False, help="For --check: what you did. It decides which faults may clear.")
+    ] = After.RESET,
+    timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for the check.")] = 180,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Put a held node or GPU back in service. A cordon stays as it is."""
+    from gpufleet.api.nodehold import Scope, Treatment
+    from gpufleet.holds import requests
+    from gpufleet.kube.client import Client
+
+    async def run() -> None:
+        async with Client(_MANAGER, kubeconfig, context) as client:
+            holds = await requests.holds_named(client, name)
+            if check:
+                working = [each for each in holds if each.spec.scope is not Scope.CLOSE]
+                if len(working) != 1:
+                    names = ", ".join(each.name for each in holds)
+                    raise InputError(f"--check needs exactly one hold whose scope is not Close, and found: {names}")
+                result = await requests.check_gpus(client, working[0], Treatment(after), timeout)
+                if not result.passed:
+                    raise FleetError(f"the check failed, so {working[0].name} stays in place: {result.message}")
+                print(printable(f"the check passed: {result.message}"))
+            for each in holds:
+                await client.delete(each)
+                lingers = f"; it stays until {each.spec.owner} has finished" if each.metadata.finalizers else ""
+                print(printable(f"released {each.name}{lingers}"))
+
+    asyncio.run(run())
+
+
+def freeze(
+    off: Annotated[bool, typer.Option("--off", help="End the freeze.")] = False,
+    reset_breaker: Annotated[
+        bool, typer.Option("--reset-breaker", help="Close a tripped breaker. This starts no freeze.")
+    ] = False,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Stop new disruptive steps across the fleet. Running ones finish, and nodes still return."""
+    from gpufleet.holds import requests
+    from gpufleet.kube.client import Client
+
+    async def run() -> None:
+        async with Client(_MANAGER, kubeconfig, context) as client:
+            policy = await requests.read_policy(client)
+            tripped_at = policy.status.breaker.tripped_at
+            if reset_breaker:
+                if tripped_at:
+                    await client.patch(policy, {"spec": {"breaker": {"acknowledged": tripped_at}}})
+                print("the breaker is reset" if tripped_at else "the breaker has not tripped")
+            if off or not reset_breaker:
+                await client.patch(policy, {"spec": {"frozen": not off}})
+                print("the fleet is not frozen" if off else "the fleet is frozen; end it with `gpufleet freeze --off`")
+            if off and tripped_at and not reset_breaker:
+                _tell("the breaker has tripped, and still stops disruption: `gpufleet freeze --reset-breaker`")
+
+    asyncio.run(run())
+
+
+def _login() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return "cli"
+
+
+def _tell(text: str) -> None:
+    print(printable(text), file=sys.stderr)

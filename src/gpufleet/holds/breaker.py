@@ -1,0 +1,56 @@
+"""The breaker: it trips when too many nodes have new faults. No I/O."""
+
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+
+from gpufleet.api.fleetpolicy import Breaker, BreakerStatus
+from gpufleet.api.gpunode import GPUNode
+from gpufleet.api.resource import VendorSlice
+
+
+def latest_fault(gpu_node: GPUNode | None, slices: Iterable[VendorSlice]) -> datetime | None:
+    """When the node's newest fault began. The objects carry the times, so a new leader counts as the old one did."""
+    incidents = (*gpu_node.status.incidents, *gpu_node.status.history) if gpu_node else ()
+    times = [each.first_seen for each in incidents if each.action.fences]
+    taints = (taint for each in slices for device in each.spec.devices for taint in device.faults)
+    return max([*times, *(taint.time_added for taint in taints if taint.time_added)], default=None)
+
+
+class Faults:
+    """The time of each node's latest fault, while it is recent enough to count."""
+
+    def __init__(self) -> None:
+        self._reported: dict[str, datetime] = {}
+        self._recent: dict[str, datetime] = {}
+
+    def note(self, node: str, began: datetime | None, now: datetime) -> bool:
+        """True if this is a new fault."""
+        if began is None or (node in self._reported and began <= self._reported[node]):
+            return False
+        self._reported[node] = began
+        # A node whose clock runs ahead must not count for longer than the window.
+        self._recent[node] = min(began, now)
+        return True
+
+    def forget(self, node: str) -> None:
+        self._reported.pop(node, None)
+
+    def judge(self, spec: Breaker, status: BreakerStatus, gpu_nodes: int, now: datetime) -> BreakerStatus:
+        """The breaker's next state."""
+        if status.tripped_at:
+            closes = not spec.enabled or spec.acknowledged == status.tripped_at
+            return BreakerStatus(closed_at=now) if closes else status
+        limit = spec.limit(gpu_nodes)
+        if not spec.enabled or len(self._recent) <= limit:
+            return status
+        start = now - timedelta(seconds=spec.window_seconds)
+        start = max(start, status.closed_at or start)
+        self._recent = {node: began for node, began in self._recent.items() if began > start}
+        if len(self._recent) <= limit:
+            return status
+        examples = ", ".join(sorted(self._recent)[:5])
+        message = (
+            f"{len(self._recent)} of {gpu_nodes} GPU nodes, such as {examples}, had new faults within "
+            f"{spec.window_seconds} s, and the limit is {limit}"
+        )
+        return BreakerStatus(now, message, status.closed_at)

@@ -1,0 +1,104 @@
+"""What stands between a hold and Ready on its node, and what can be done about it now."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from gpufleet.api.core import Pod
+from gpufleet.api.names import HELD_TAINT
+from gpufleet.api.nodehold import Blocker, NodeHold, Scope
+from gpufleet.api.resource import Taint
+from gpufleet.holds import operands
+from gpufleet.holds.scope import NodeView
+from gpufleet.usage.users import Usage, find_usage, is_pinned
+
+_HELD = Taint(HELD_TAINT, "NoSchedule")
+
+
+@dataclass
+class Drain:
+    # Whether any pod has to be evicted, now or later.
+    evicts: bool = False
+    evict_now: list[Pod] = field(default_factory=list)
+    pause_now: set[str] = field(default_factory=set)
+    blockers: list[Blocker] = field(default_factory=list)
+
+    def wait_for(self, pod: Pod, reason: str, message: str) -> None:
+        self.blockers.append(Blocker("Pod", pod.key, reason, message))
+
+
+def plan_drain(hold: NodeHold, scope: Scope, view: NodeView) -> Drain:
+    if scope is Scope.CLOSE or view.occupants is None:
+        return Drain()
+    usage = find_usage(view.occupants, view.targets(hold) if scope is Scope.DEVICES else None, view.report(hold))
+    drain = Drain(pause_now=operands.switches(view.node, operands.RUNNING) & operands.MONITORS)
+    leaving: list[tuple[Pod, str]] = []
+    plugins: list[tuple[Pod, str]] = []
+    for pod in sorted(view.occupants.pods, key=lambda pod: pod.key):
+        use = usage.pods.get(pod.metadata.uid, "")
+        if _must_leave(pod, use, hold, scope, view, drain):
+            last = is_pinned(pod) or (operands.is_kubelet_plugin(pod) and not pod.deleting)
+            (plugins if last else leaving).append((pod, use or "runs on the node"))
+    for pod, use in leaving:
+        _remove(pod, use, view, drain)
+    users_remain = leaving or usage.claims or any(each.reason == "CannotEvict" for each in drain.blockers)
+    for pod, use in plugins:
+        if users_remain:
+            drain.evicts |= not is_pinned(pod)
+            drain.wait_for(pod, "StopsLast", "it is stopped once the pods that may need it have gone")
+        else:
+            _remove(pod, use, view, drain)
+    drain.blockers += _leftovers(usage)
+    if drain.pause_now and not drain.blockers:
+        drain.blockers.append(Blocker("Node", view.node.name, "Pausing", "its monitoring operands are being paused"))
+    return drain
+
+
+def _must_leave(pod: Pod, use: str, hold: NodeHold, scope: Scope, view: NodeView, drain: Drain) -> bool:
+    """Whether the drain is to remove the pod. One that it must wait for but cannot remove is named in `drain`."""
+    tolerates = any(each.tolerates(_HELD) for each in pod.spec.tolerations)
+    if is_pinned(pod):
+        switch = operands.switch_of(pod)
+        if switch in operands.MONITORS:
+            drain.wait_for(pod, "Pausing", f"its DaemonSet removes it, as the node label {switch} is paused")
+        elif use and not switch:
+            drain.wait_for(pod, "CannotEvict", f"it {use}, and would return if evicted: take it off this node")
+        # The driver's own daemons are for the hold's owner to stop.
+        return bool(use and switch) and switch not in operands.MONITORS and switch != operands.DRIVER
+    if tolerates and pod.metadata.namespace == view.namespace:
+        # The operator, and the Jobs that holds are made for. One may be flashing under a hold that has been deleted.
+        if any(owner.kind == "Job" for owner in pod.metadata.owner_references):
+            drain.wait_for(pod, "ActionRunning", "an action is at work on this node, and is never evicted")
+            return False
+        if not use:
+            return False
+    created, admitted = pod.metadata.creation_timestamp, hold.status.admitted_at
+    if tolerates and scope is not Scope.DEVICES and created and admitted and created > admitted:
+        if use:
+            drain.wait_for(pod, "CannotEvict", f"it {use}, and came in spite of the taint: remove its toleration")
+        return False
+    return bool(use) or scope is Scope.NODE
+
+
+def _remove(pod: Pod, use: str, view: NodeView, drain: Drain) -> None:
+    if is_pinned(pod):
+        switch = operands.switch_of(pod)
+        drain.pause_now |= {switch} & operands.switches(view.node, operands.RUNNING)
+        drain.wait_for(pod, "Pausing", f"its DaemonSet removes it, as the node label {switch} is paused")
+        return
+    if not pod.deleting:
+        drain.evicts = True
+        drain.evict_now.append(pod)
+    if view.node.ready:
+        drain.wait_for(pod, "Evicting", f"it {use}, so it is evicted and given its grace period to end")
+    else:
+        drain.wait_for(pod, "NodeNotReady", "only its kubelet can confirm that it has ended, and the node is NotReady")
+
+
+def _leftovers(usage: Usage) -> Iterator[Blocker]:
+    for key in usage.claims:
+        yield Blocker("ResourceClaim", key, "Reserved", "it is still reserved or prepared, until its pod is cleaned up")
+    for process in usage.processes:
+        contained = process.pod_uid or process.container_id
+        where = "in a container of no running pod" if contained else "on the host"
+        message = f"it has {process.pci} open {where}, and must end or be stopped there"
+        yield Blocker("Process", f"{process.pid} ({process.command})", "HasGPUOpen", message)

@@ -1,0 +1,123 @@
+"""Applies the FleetPolicy: sizes the budget, works the breaker, and keeps the policy's status."""
+
+import time
+from collections.abc import Callable
+
+import structlog
+from msgspec.structs import replace
+from prometheus_client import Gauge
+
+from gpufleet.api.fleetpolicy import (
+    PERMITTED,
+    POLICY_NAME,
+    BreakerStatus,
+    FleetPolicy,
+    FleetPolicyStatus,
+    Halt,
+    Mode,
+    halt,
+)
+from gpufleet.api.meta import condition, stamp_conditions
+from gpufleet.holds.breaker import Faults, latest_fault
+from gpufleet.holds.budget import Budget
+from gpufleet.holds.rights import missing_rights
+from gpufleet.kube.client import Client
+from gpufleet.kube.controller import Controller, now
+from gpufleet.kube.events import record_event
+from gpufleet.usage.cards import has_device_plugin
+from gpufleet.usage.fleet import Fleet
+
+COUNT_DELAY_SECONDS = 5
+RIGHTS_RETRY_SECONDS = 30
+
+_log = structlog.get_logger()
+_budget_nodes = Gauge("gpufleet_budget_nodes", "The budget's limit, and nodes that use or await it.", ["state"])
+_tripped = Gauge("gpufleet_breaker_tripped", "1 while the breaker has tripped.")
+
+
+class PolicyKeeper:
+    """`on_halt()` is called when `halt` has changed. That follows the caches at once, ahead of the stored status."""
+
+    def __init__(self, client: Client, fleet: Fleet, budget: Budget, on_halt: Callable[[], None]) -> None:
+        self.controller = Controller("policy", self._reconcile)
+        self.halt: Halt | None = halt(None)
+        self._client = client
+        self._fleet = fleet
+        self._budget = budget
+        self._on_halt = on_halt
+        self._gpu_nodes: set[str] = set()
+        self._faults = Faults()
+        self._policy_uid = ""
+        self._breaker = BreakerStatus()
+        self._missing_rights: list[str] = []
+        self._rights_checked = (0, 0.0)
+        _budget_nodes.labels("limit").set_function(lambda: budget.limit)
+        _budget_nodes.labels("unavailable").set_function(lambda: budget.unavailable)
+        _budget_nodes.labels("waiting").set_function(lambda: budget.waiting)
+        _tripped.set_function(lambda: self._breaker.tripped_at is not None)
+
+    def observe(self, name: str) -> bool:
+        """Takes in a change to a Node, its GPUNode or its slices. True if `refresh` is due."""
+        node, gpu_node = self._fleet.nodes.get(name), self._fleet.gpu_nodes.get(name)
+        slices = self._fleet.slices_by_node[name]
+        has_gpus = bool(node and (slices or (gpu_node and gpu_node.status.gpus) or has_device_plugin(node)))
+        if resized := has_gpus != (name in self._gpu_nodes):
+            self._gpu_nodes ^= {name}
+            self.controller.queue.add_after(POLICY_NAME, COUNT_DELAY_SECONDS)
+        down = bool(node and has_gpus and (node.spec.unschedulable or not node.ready))
+        if node is None and gpu_node is None:
+            self._faults.forget(name)
+        faulty = self._faults.note(name, latest_fault(gpu_node, slices), now())
+        return self._budget.set_down(name, down) or resized or faulty
+
+    def refresh(self) -> None:
+        policy = self._fleet.policy
+        before = self.halt, self._breaker
+        if policy:
+            if policy.metadata.uid != self._policy_uid:
+                self._policy_uid, self._breaker = policy.metadata.uid, policy.status.breaker
+            self._breaker = self._faults.judge(policy.spec.breaker, self._breaker, len(self._gpu_nodes), now())
+        self.halt = halt(policy and self._as_judged(policy))
+        self._budget.limit = policy.spec.limit(len(self._gpu_nodes)) if policy else 0
+        if (self.halt, self._breaker) != before:
+            _log.info("new disruption " + ("has stopped" if self.halt else "may start"), why=self.halt and self.halt[1])
+            self.controller.queue.add(POLICY_NAME)
+        if self.halt != before[0]:
+            self._on_halt()
+        self._budget.serve()
+
+    async def check_rights(self) -> None:
+        generation = self._fleet.policy.metadata.generation if self._fleet.policy else 0
+        self._missing_rights = await missing_rights(self._client)
+        self._rights_checked = (generation, time.monotonic())
+
+    def _as_judged(self, policy: FleetPolicy) -> FleetPolicy:
+        missing = " or ".join(self._missing_rights)
+        why = f"the operator may not {missing}: set the chart's value operator.allowDisruption" if missing else ""
+        permitted = condition(PERMITTED, not missing, "RightsWithheld" if missing else "RightsGranted", why)
+        return replace(policy, status=FleetPolicyStatus(conditions=(permitted,), breaker=self._breaker))
+
+    async def _reconcile(self, _: str) -> float | None:
+        if policy := self._fleet.policy:
+            generation, checked_at = self._rights_checked
+            stale = self._missing_rights and time.monotonic() - checked_at >= RIGHTS_RETRY_SECONDS
+            if stale or generation != policy.metadata.generation:
+                await self.check_rights()
+                self.refresh()
+        if (policy := self._fleet.policy) is None:
+            return None
+        enforcing = condition("Enforcing", not self.halt, *(self.halt or ("Enforce", "")))
+        conditions = (*self._as_judged(policy).status.conditions, enforcing)
+        status = FleetPolicyStatus(
+            observed_generation=policy.metadata.generation,
+            conditions=stamp_conditions(conditions, policy.status.conditions, now()),
+            gpu_nodes=len(self._gpu_nodes),
+            max_unavailable=self._budget.limit,
+            breaker=self._breaker,
+        )
+        if status != policy.status:
+            await self._fleet.policies.catch_up(await self._client.replace_status(policy, status))
+            if (at := status.breaker.tripped_at) and at != policy.status.breaker.tripped_at:
+                note = status.breaker.message
+                await record_event(self._client, policy, "BreakerTripped", note, warning=True, occasion=str(at))
+        return RIGHTS_RETRY_SECONDS if self._missing_rights and policy.spec.mode is Mode.ENFORCE else None

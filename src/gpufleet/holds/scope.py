@@ -1,0 +1,72 @@
+"""What a hold takes out of service on its node."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from gpufleet.api.core import Node
+from gpufleet.api.gpunode import GPUNode, HoldReport
+from gpufleet.api.meta import is_true
+from gpufleet.api.nodehold import NodeHold, Scope
+from gpufleet.api.resource import VendorSlice
+from gpufleet.holds import operands
+from gpufleet.usage.cards import Card, cards_of, has_device_plugin
+from gpufleet.usage.users import Occupants, find_usage
+
+
+@dataclass
+class NodeView:
+    """All that decisions about one node's holds look at."""
+
+    node: Node
+    gpu_node: GPUNode | None
+    slices: list[VendorSlice]
+    # gpufleet's own.
+    namespace: str
+    # None until a hold needs them read.
+    occupants: Occupants | None = None
+
+    @cached_property
+    def cards(self) -> list[Card]:
+        return cards_of(self.gpu_node, self.slices)
+
+    def targets(self, hold: NodeHold) -> list[Card]:
+        return [card for card in self.cards if not card.names.isdisjoint(hold.spec.devices)]
+
+    def report(self, hold: NodeHold) -> HoldReport | None:
+        reports = self.gpu_node.status.holds if self.gpu_node else ()
+        return next((each for each in reports if each.uid == hold.metadata.uid), None)
+
+
+def unknown_devices(hold: NodeHold, view: NodeView) -> list[str]:
+    """A node with no inventory at all cannot say. There the hold widens."""
+    if not view.cards:
+        return []
+    return [name for name in hold.spec.devices if not any(name in card.names for card in view.cards)]
+
+
+def scope_in_force(hold: NodeHold, view: NodeView) -> tuple[Scope, str]:
+    """The scope, and why it is wider than the one asked for. Once admitted, a hold never narrows."""
+    if hold.spec.scope is not Scope.DEVICES or (hold.admitted and hold.scope is not Scope.DEVICES):
+        return hold.scope, hold.status.widened
+    why = _why_widen(hold, view)
+    return Scope.GPUS if why else Scope.DEVICES, why
+
+
+def _why_widen(hold: NodeHold, view: NodeView) -> str:
+    if view.gpu_node and is_true(view.gpu_node.status.conditions, "Allocating"):
+        return ""
+    targets = view.targets(hold)
+    if not targets or has_device_plugin(view.node) or not all(card.fenced_by_vendor for card in targets):
+        return "gpufleet does not hand out this node's GPUs, so it cannot withdraw only some"
+    if view.occupants:
+        users = find_usage(view.occupants, targets, view.report(hold)).pods
+        for pod in view.occupants.pods:
+            if pod.metadata.uid in users and operands.switch_of(pod) and operands.is_kubelet_plugin(pod):
+                return f"{pod.key} must stop, and it serves all of this node's GPUs"
+    return ""
+
+
+def closes_working_gpu(hold: NodeHold, scope: Scope, view: NodeView) -> bool:
+    if not view.cards:
+        return bool(hold.spec.devices) or has_device_plugin(view.node)
+    return not all(card.broken for card in (view.targets(hold) if scope is Scope.DEVICES else view.cards))

@@ -1,0 +1,66 @@
+"""A node's GPUs as one list, whether gpufleet's inventory or a vendor's DRA driver describes them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from gpufleet.api.core import Node
+from gpufleet.api.gpunode import GPUNode
+from gpufleet.api.health import Health
+from gpufleet.api.names import DRIVER, device_name, is_gpu_resource
+from gpufleet.api.resource import VendorDevice, VendorSlice
+
+_IDENTIFYING_ATTRIBUTES = ("resource.kubernetes.io/pciBusID", "pciAddress", "parentUUID", "uuid")
+
+
+@dataclass
+class Card:
+    """One physical GPU."""
+
+    # Its address and its UUID.
+    names: set[str]
+    # It and its partitions as claims name them: (driver, device).
+    devices: set[tuple[str, str]] = field(default_factory=set)
+    unhealthy: bool = False
+    # For each device that a vendor's driver publishes for it, whether that driver has tainted it.
+    vendor_taints: list[bool] = field(default_factory=list)
+
+    @property
+    def fenced_by_vendor(self) -> bool:
+        return bool(self.vendor_taints) and all(self.vendor_taints)
+
+    @property
+    def broken(self) -> bool:
+        """Known not to work. A GPU whose health is Unknown may still be working."""
+        return self.unhealthy or self.fenced_by_vendor
+
+
+def cards_of(gpu_node: GPUNode | None, slices: Iterable[VendorSlice]) -> list[Card]:
+    cards = [
+        Card(
+            {gpu.pci, gpu.uuid},
+            {(DRIVER, name) for name in (device_name(gpu.pci), *(each.device for each in gpu.partitions))},
+            unhealthy=gpu.health is Health.UNHEALTHY,
+        )
+        for gpu in (gpu_node.status.gpus if gpu_node else ())
+    ]
+    for each in slices:
+        for device in each.spec.devices:
+            names = _names(device)
+            card = next((card for card in cards if card.names & names), None)
+            if card is None:
+                cards.append(card := Card(set()))
+            card.names |= names
+            card.devices.add((each.spec.driver, device.name))
+            card.vendor_taints.append(bool(device.faults))
+    return cards
+
+
+def _names(device: VendorDevice) -> set[str]:
+    found = (device.attributes.get(key) for key in _IDENTIFYING_ATTRIBUTES)
+    values = {each.string for each in found if each and each.string}
+    return values | {value.lower() for value in values if ":" in value}
+
+
+def has_device_plugin(node: Node) -> bool:
+    """Whether the kubelet counts GPUs of its own. Once a plugin has gone, its resource stays behind at 0."""
+    return any(is_gpu_resource(name) and count != "0" for name, count in node.status.capacity.items())
