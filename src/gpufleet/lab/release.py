@@ -57,7 +57,9 @@ def obstacles(api: ApiReader, options: LabOptions) -> list[str]:
     published: Counter[str] = Counter()
     for each in api.items(f"/apis/resource.k8s.io/v1/resourceslices?fieldSelector=spec.driver={_DRIVER}"):
         published[each["spec"].get("nodeName")] += len(each["spec"].get("devices", []))
-    wanted = len(options.gpus)
+    node_values = options.values.get("node", {})
+    allocates = node_values.get("enabled", True) and node_values.get("defaultAllocator", "gpufleet") == "gpufleet"
+    wanted = len(options.gpus) if allocates else 0
     return found + [
         f"{name} has published {published[name]} of {wanted} GPUs"
         for name in options.node_names

@@ -1,6 +1,7 @@
 """One simulated node, as the supervisor sees it."""
 
 import asyncio
+import shutil
 
 from gpufleet.kube.client import Client
 from gpufleet.kube.informer import Informer
@@ -32,12 +33,12 @@ class SimulatedNode:
         self._plugins = Plugins(layout, name)
         self._claims = Claims(self._client, self._plugins)
         self._workers: dict[str, PodWorker] = {}
+        self._run_directory = layout.node_path(name, "/run")
         self._powered = False
         self._kubelet_tasks: list[asyncio.Task[None]] = []
         self._pod_tasks: set[asyncio.Task[None]] = set()
-        for directory in ("/var/lib/kubelet/pods", "/var/lib/kubelet/plugins", "/run"):
-            layout.node_path(name, directory).mkdir(parents=True, exist_ok=True)
-        (layout.node_root(name) / "run/cdi").symlink_to(layout.node_path(name, "/run/cdi"))
+        for directory in ("/var/lib/kubelet/pods", "/var/lib/kubelet/plugins"):
+            layout.node_path(name, directory).mkdir()
 
     async def connect(self) -> None:
         """Once, before the first start. What it opens lasts as long as the supervisor."""
@@ -49,6 +50,8 @@ class SimulatedNode:
         self._tasks.create_task(pods.run())
 
     async def start(self) -> None:
+        self._run_directory.mkdir()
+        (self._run_directory / "cdi").symlink_to(self._layout.node_path(self._name, "/run/cdi"))
         await self._start_kubelet()
         self._powered = True
         for worker in self._workers.values():
@@ -60,6 +63,7 @@ class SimulatedNode:
         for worker in self._workers.values():
             for container in worker.containers.values():
                 container.lose_power()
+        shutil.rmtree(self._run_directory)
 
     async def restart_kubelet(self) -> None:
         await _cancel(self._kubelet_tasks)

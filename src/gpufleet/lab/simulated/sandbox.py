@@ -55,7 +55,8 @@ class Sandbox:
         search_path = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), os.environ.get("PYTHONPATH")]))
         environment |= {"PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1", "KUBECONFIG": str(await self._kubeconfig())}
         arguments = [rewrite_paths(expand(argument, variables), mounts) for argument in arguments]
-        defaults = {"HOME": str(self.directory), "HOSTNAME": self._pod.name}
+        # As in the image, python3 is the one that has gpufleet. The stand-in tools rely on that.
+        defaults = {"HOME": str(self.directory), "HOSTNAME": self._pod.name, "PATH": str(Path(sys.executable).parent)}
         return [sys.executable, "-m", "gpufleet", *arguments], defaults | environment
 
     async def _value(self, variable: Variable, earlier: dict[str, str]) -> str:
