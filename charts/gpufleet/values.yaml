@@ -39,3 +39,30 @@ node:
   resources:
     requests: {cpu: 10m, memory: 128Mi}
     limits: {cpu: "1", memory: 512Mi}
+
+operator:
+  enabled: true
+  # One leads, and the others stand by.
+  replicas: 1
+  # Whether RBAC lets it taint nodes, evict pods and run action Jobs: true, false, or auto to follow policy.mode.
+  allowDisruption: auto
+  leaseSeconds: 15
+  env: []
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: system-cluster-critical
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+    limits: {cpu: "2", memory: 1Gi}
+
+# The FleetPolicy named default. An upgrade never undoes `gpufleet freeze`.
+policy:
+  create: true
+  # Observe or Enforce.
+  mode: Observe
+  # A count, or a share of GPU nodes.
+  maxUnavailable: 10%
+  breaker:
+    enabled: true
+    maxFaultyNodes: 20%
+    windowSeconds: 300

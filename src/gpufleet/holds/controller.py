@@ -71,8 +71,8 @@ class Ledger:
 
     async def run(self) -> None:
         """Nothing is admitted until every cache is full and all that earlier leaders spent is counted."""
-        await self._learn_rights()
         await self._process.synced()
+        await self._learn_rights()
         fleet = self._fleet
         for node in fleet.nodes.all():
             self._policy.observe(node.name)

@@ -50,7 +50,8 @@ class PolicyKeeper:
         self._policy_uid = ""
         self._breaker = BreakerStatus()
         self._missing_rights: list[str] = []
-        self._rights_checked = (0, 0.0)
+        self._rights_checked_for = ("", 0)
+        self._rights_checked_at = 0.0
         _budget_nodes.labels("limit").set_function(lambda: budget.limit)
         _budget_nodes.labels("unavailable").set_function(lambda: budget.unavailable)
         _budget_nodes.labels("waiting").set_function(lambda: budget.waiting)
@@ -77,7 +78,9 @@ class PolicyKeeper:
             if policy.metadata.uid != self._policy_uid:
                 self._policy_uid, self._breaker = policy.metadata.uid, policy.status.breaker
             self._breaker = self._faults.judge(policy.spec.breaker, self._breaker, len(self._gpu_nodes), now())
-        self.halt = halt(policy and self._as_judged(policy))
+        # An edit of the policy stops disruption at once, but starts it only when the rights have been checked again.
+        unchecked = self._rights_checked_for != self._edition
+        self.halt = halt(policy and self._as_judged(policy)) or (self.halt if unchecked else None)
         self._budget.limit = policy.spec.limit(len(self._gpu_nodes)) if policy else 0
         if (self.halt, self._breaker) != before:
             _log.info("new disruption " + ("has stopped" if self.halt else "may start"), why=self.halt and self.halt[1])
@@ -87,9 +90,14 @@ class PolicyKeeper:
         self._budget.serve()
 
     async def check_rights(self) -> None:
-        generation = self._fleet.policy.metadata.generation if self._fleet.policy else 0
+        edition = self._edition
         self._missing_rights = await missing_rights(self._client)
-        self._rights_checked = (generation, time.monotonic())
+        self._rights_checked_for, self._rights_checked_at = edition, time.monotonic()
+
+    @property
+    def _edition(self) -> tuple[str, int]:
+        policy = self._fleet.policy
+        return (policy.metadata.uid, policy.metadata.generation) if policy else ("", 0)
 
     def _as_judged(self, policy: FleetPolicy) -> FleetPolicy:
         missing = " or ".join(self._missing_rights)
@@ -98,12 +106,11 @@ class PolicyKeeper:
         return replace(policy, status=FleetPolicyStatus(conditions=(permitted,), breaker=self._breaker))
 
     async def _reconcile(self, _: str) -> float | None:
-        if policy := self._fleet.policy:
-            generation, checked_at = self._rights_checked
-            stale = self._missing_rights and time.monotonic() - checked_at >= RIGHTS_RETRY_SECONDS
-            if stale or generation != policy.metadata.generation:
-                await self.check_rights()
-                self.refresh()
+        retry = self._missing_rights and time.monotonic() - self._rights_checked_at >= RIGHTS_RETRY_SECONDS
+        while retry or self._rights_checked_for != self._edition:
+            retry = False
+            await self.check_rights()
+            self.refresh()
         if (policy := self._fleet.policy) is None:
             return None
         enforcing = condition("Enforcing", not self.halt, *(self.halt or ("Enforce", "")))
