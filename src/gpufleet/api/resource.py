@@ -56,7 +56,12 @@ class ResourceSliceSpec(Model):
     driver: str
     pool: Pool
     node_name: str = ""
-    devices: tuple[Device, ...] = ()
+    # The API server writes null for a slice without devices.
+    listed: tuple[Device, ...] | None = field(default=None, name="devices")
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        return self.listed or ()
 
 
 class ResourceSlice(Object, kw_only=True):
@@ -78,7 +83,11 @@ class VendorDevice(Device):
 
 
 class VendorSliceSpec(ResourceSliceSpec):
-    devices: tuple[VendorDevice, ...] = ()
+    listed: tuple[VendorDevice, ...] | None = field(default=None, name="devices")
+
+    @property
+    def devices(self) -> tuple[VendorDevice, ...]:
+        return self.listed or ()
 
 
 class VendorSlice(ResourceSlice, kw_only=True):
