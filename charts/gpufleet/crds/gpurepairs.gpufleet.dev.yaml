@@ -230,7 +230,10 @@ spec:
                       description: The least that cures it.
                     message:
                       type: string
-                      description: The kernel's line, the reading, or the driver that set the taint.
+                      description: 'For an incident: the kernel''s line, or the reading.'
+                    driver:
+                      type: string
+                      description: 'For a taint: the driver that set it.'
                   required:
                   - title
                   - need
@@ -286,6 +289,7 @@ spec:
                       enum:
                       - Healed
                       - NotHealed
+                      - Unconfirmed
                       - Failed
                       - Abandoned
                       description: Abandoned means that the action never started, and does not count.

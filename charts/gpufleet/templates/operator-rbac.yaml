@@ -51,8 +51,7 @@ metadata:
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpufleet-operator], verbs: [get, patch]}
-  - {apiGroups: [batch], resources: [jobs], verbs: [list, watch, patch, delete]}
-  - {apiGroups: [""], resources: [pods/log], verbs: [get]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [list, watch, patch]}
   {{- if include "gpufleet.mayDisrupt" . }}
   - {apiGroups: [batch], resources: [jobs], verbs: [create]}
   {{- end }}

@@ -39,6 +39,7 @@ class Step(StrEnum):
 class Outcome(StrEnum):
     HEALED = "Healed"
     NOT_HEALED = "NotHealed"
+    UNCONFIRMED = "Unconfirmed"
     FAILED = "Failed"
     ABANDONED = "Abandoned"
 
@@ -46,7 +47,8 @@ class Outcome(StrEnum):
 class Fault(Model):
     title: Annotated[str, doc("An incident's source and code, or a vendor's taint.")]
     need: Annotated[Need, doc("The least that cures it.")]
-    message: Annotated[str, doc("The kernel's line, the reading, or the driver that set the taint.")] = ""
+    message: Annotated[str, doc("For an incident: the kernel's line, or the reading.")] = ""
+    driver: Annotated[str, doc("For a taint: the driver that set it.")] = ""
 
 
 class Attempt(Model):

@@ -11,6 +11,7 @@ from gpufleet.api.errors import FleetError
 from gpufleet.lab import programs, release
 from gpufleet.lab.api_reader import ApiReader
 from gpufleet.lab.control import ask
+from gpufleet.lab.hardware import recovery
 from gpufleet.lab.hardware.machine import Machine
 from gpufleet.lab.images import stock
 from gpufleet.lab.images.registry import Registry
@@ -33,6 +34,8 @@ def start(layout: Layout, record: Record, progress: Callable[[str], None]) -> No
     for name in options.node_names:
         layout.machine_root(name).parent.mkdir(parents=True)
         Machine.create(layout.machine_root(name), name, options.gpus)
+        if not options.simulated:
+            recovery.install_systemctl(layout.machine_root(name), programs.path("busybox"))
 
     kind = "simulated" if options.simulated else "real"
     progress(f"Starting Kubernetes {programs.KUBERNETES} with {options.nodes} {kind} node{'s' * (options.nodes > 1)}")

@@ -16,6 +16,7 @@ from typing import Protocol
 from gpufleet.api.errors import FleetError
 from gpufleet.lab import programs
 from gpufleet.lab.control_plane import ControlPlane
+from gpufleet.lab.hardware import recovery
 from gpufleet.lab.hardware.machine import Machine
 from gpufleet.lab.layout import Layout
 from gpufleet.lab.processes import Child, reserve_port, wait_for
@@ -125,6 +126,7 @@ async def _run_simulated(layout: Layout, names: list[str], stack: ExitStack) -> 
 def _serve_kernel_logs(layout: Layout, names: list[str], stack: ExitStack) -> None:
     for name in names:
         stack.enter_context(Machine(layout.machine_root(name)).kernel_log.serving())
+        stack.enter_context(recovery.serving(Machine(layout.machine_root(name))))
 
 
 def main(directory: str) -> None:

@@ -78,5 +78,5 @@ def _program(case: Case, attempt: Attempt) -> Program:
     assert terms.xpu_smi
     if attempt.action is Remedy.REFLASH:
         assert terms.firmware
-        return xpu_smi.reflash_program(terms.xpu_smi, terms.firmware, spec.pci)
-    return xpu_smi.reset_program(terms.xpu_smi, attempt.action, spec.pci)
+        return xpu_smi.reflash_program(settings, terms.xpu_smi, terms.firmware, spec.pci)
+    return xpu_smi.reset_program(settings, terms.xpu_smi, attempt.action, spec.pci)

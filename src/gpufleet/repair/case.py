@@ -10,6 +10,7 @@ from gpufleet.api.core import Node
 from gpufleet.api.fleetpolicy import Halt
 from gpufleet.api.gpunode import GPU, GPUNode
 from gpufleet.api.meta import Manifest, Object
+from gpufleet.api.names import Allocator
 from gpufleet.api.nodehold import Check, NodeHold
 from gpufleet.api.recoveryplan import GPURecoveryPlan, GPURecoveryPlanSpec
 from gpufleet.api.repair import Fault, GPURepair, Outcome, Step
@@ -96,7 +97,16 @@ class Case:
 
     @cached_property
     def faults(self) -> list[Fault]:
-        return self.view.faults_of(self.gpu, self.plan) if self.gpu else []
+        return [*self.view.faults_of(self.gpu, self.plan), *self.unanswered] if self.gpu else []
+
+    @cached_property
+    def unanswered(self) -> list[Fault]:
+        """Taints that went with their slice, as when the driver is stopped. That is no sign of health."""
+        view = self.view
+        if not (self.gpu and view.gpu_node) or view.gpu_node.status.allocator != Allocator.VENDOR:
+            return []
+        listed = triggers.listings_of(self.gpu, view.slices)
+        return [] if listed else [each for each in self.repair.status.faults if each.driver]
 
     def hold(self, name: str) -> NodeHold | None:
         return next((each for each in self.view.holds if each.name == name and owns(self.repair, each)), None)

@@ -62,6 +62,9 @@ def _verdict(case: Case, hold: NodeHold, answer: CheckResult) -> End | None:
     )
     if not (answer.passed or (neighbour_failed and gpu.health is Health.HEALTHY)):
         return End(Outcome.NOT_HEALED, answer.message)
+    if case.unanswered:
+        # The hold itself may keep the driver stopped.
+        return End(Outcome.UNCONFIRMED, "the node's check passed, but the vendor's driver does not list the GPU")
     if case.faults:
         return None
     return End(Outcome.HEALED, answer.message if answer.passed else "this GPU is healthy, though another is not")

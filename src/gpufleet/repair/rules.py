@@ -50,11 +50,11 @@ def _advance(case: Case, attempt: Attempt) -> Wait | End:
     job = case.job(attempt.name)
     if not case.view.node:
         return End(Outcome.FAILED if job else Outcome.ABANDONED, "the node is gone")
-    if job:
-        return action.wait_for_action(case, attempt, job) or check.check(case, attempt)
-    # The hold's check shows that the action ran, even if someone forced its Job away.
+    # A check on the hold shows that the action has ended, whatever has become of its Job and pod since.
     if (held := case.hold(attempt.name)) and held.spec.check:
         return check.check(case, attempt)
+    if job:
+        return action.wait_for_action(case, attempt, job) or check.check(case, attempt)
     if reason := _why_moot(case, attempt):
         return End(Outcome.ABANDONED, reason)
     if case.view.boot_id != attempt.boot_id:
@@ -71,7 +71,7 @@ def _why_moot(case: Case, attempt: Attempt) -> str:
     if case.view.boot_id != attempt.boot_id and attempt.action is not Remedy.REBOOT:
         return "the node has rebooted"
     if case.view.halt and case.view.halt.observing:
-        return case.view.halt.message
+        return f"nothing may be disrupted: {case.view.halt.message}"
     assert case.plan
     if field := case.plan.lacks_for(attempt.action):
         return f"the plan no longer has {field}"
@@ -105,6 +105,8 @@ def _between_attempts(case: Case) -> GPURepairStatus:
     if reason := _why_cancelled(case):
         return _finished(case, RepairPhase.CANCELLED, reason)
     if case.gpu and view.current and not case.faults and case.gpu.health is Health.HEALTHY:
+        if status.attempts and (last := status.attempts[-1]).outcome is Outcome.UNCONFIRMED:
+            return _finished(case, RepairPhase.SUCCEEDED, f"{last.action} healed it, and the vendor's driver agrees")
         return _finished(case, RepairPhase.RECOVERED, "the fault has gone, and the GPU is healthy")
     if wait := _wait_for_evidence(case):
         if status.phase is RepairPhase.NEEDS_REPLACEMENT:
@@ -117,6 +119,8 @@ def _wait_for_evidence(case: Case) -> Wait | None:
     view, status = case.view, case.repair.status
     if not (view.current and case.faults):
         return Wait(Step.CHECK, "waits for the node to report on the GPU")
+    if case.faults == case.unanswered:
+        return Wait(Step.CHECK, f"waits for {case.unanswered[0].driver} to list the GPU again")
     # A new boot inherits the last one's incidents until its GPUs answer.
     deadline = case.deadline(Step.BOOT, case.terms.timeouts.check_seconds)
     if status.boot_id not in ("", view.boot_id) and view.now < deadline:

@@ -58,7 +58,7 @@ def incident_faults(incidents: Iterable[Incident]) -> list[Fault]:
 def taint_faults(listings: Iterable[Listing], plan: GPURecoveryPlan | None) -> list[Fault]:
     named = _KNOWN_TAINTS | {each.key: each.need for each in (plan.spec.taints if plan else ())}
     return [
-        Fault(f"{taint.key}={taint.value}" if taint.value else taint.key, need, f"set by {listing.driver}")
+        Fault(f"{taint.key}={taint.value}" if taint.value else taint.key, need, driver=listing.driver)
         for listing in listings
         for taint in listing.device.taints
         if (need := named.get(taint.key) or _need_of_taint(taint))

@@ -1,0 +1,90 @@
+import asyncio
+import json
+from datetime import timedelta
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from gpufleet.api.gpunode import GPUNode, GPUNodeStatus
+from gpufleet.api.meta import Metadata
+from gpufleet.api.recoveryplan import Need, Remedy
+from gpufleet.api.repair import Fault, GPURepair, Outcome, RepairPhase
+from gpufleet.kube.controller import now
+from tests.repair.builders import OTHER_PCI, PCI, attempt, gpu, incident, repair
+from tests.support import gpufleet, unique
+
+
+@pytest.fixture
+def run(control_plane):
+    return lambda *arguments: asyncio.to_thread(gpufleet, *arguments, "--kubeconfig", control_plane.kubeconfig)
+
+
+@pytest.fixture
+async def store(client):
+    stored = []
+
+    async def store(item):
+        manifest = item.manifest() | {"metadata": {"name": item.name}}
+        stored.append(await client.replace_status(await client.create(type(item), manifest), item.status))
+        return stored[-1]
+
+    yield store
+    for each in stored:
+        await client.delete(each)
+
+
+@pytest.mark.parametrize(("flags", "action"), [([], "sbr"), (["--action", "slot"], "slot")])
+async def test_approve_writes_the_next_action_or_another(client, run, store, flags, action):
+    waiting = await store(repair(unique("r"), "intel", phase=RepairPhase.NEEDS_APPROVAL, action=Remedy.SBR))
+    assert (await run("approve", waiting.name, *flags)).returncode == 0
+    assert (await client.get(GPURepair, waiting.name)).spec.approval.action == action
+
+
+@pytest.mark.parametrize(
+    ("status", "flags", "code", "message"),
+    [
+        ({"phase": RepairPhase.SUCCEEDED}, [], 1, "is over: Succeeded"),
+        ({"attempts": (attempt(outcome=None),)}, [], 1, "its reset is under way"),
+        ({"phase": RepairPhase.NEEDS_REPLACEMENT}, [], 1, "--action names one to try"),
+        ({}, ["--action", "sbr"], 2, "is not for nvidia GPUs"),
+        ({}, ["--action", "kick"], 2, "--action must be one of"),
+    ],
+)
+async def test_approve_refuses(client, run, store, status, flags, code, message):
+    subject = await store(repair(unique("r"), **status))
+    done = await run("approve", subject.name, *flags)
+    assert (done.returncode, done.stderr.count("\n")) == (code, 1) and message in done.stderr
+    assert (await client.get(GPURepair, subject.name)).spec.approval is None
+
+
+@pytest.mark.parametrize("command", ["approve", "history"])
+async def test_an_unknown_name_is_named(run, command):
+    done = await run(command, "nothing-like-it")
+    assert done.returncode == 1 and "nothing-like-it" in done.stderr
+
+
+async def test_history_lists_a_cards_faults_and_repairs_under_any_of_its_names(run, store):
+    node, card = unique("node"), replace(gpu(serial=unique("serial")), uuid=unique("GPU"))
+    cleared = replace(incident("xid 109", at=now() - timedelta(hours=1)), cleared_at=now(), cleared_by="reset")
+    incidents = (incident("xid 79", "reboot", at=now() + timedelta(hours=2)), incident("xid 48", pci=OTHER_PCI))
+    status = GPUNodeStatus(gpus=(card, gpu(OTHER_PCI)), incidents=incidents, history=(cleared,))
+    await store(GPUNode(metadata=Metadata(name=node), status=status))
+    healed = attempt(outcome=Outcome.HEALED, at=now() + timedelta(hours=1))
+    done = repair(phase=RepairPhase.SUCCEEDED, attempts=(healed,), faults=(Fault("xid 109", Need.RESET),))
+    predecessor = unique("serial")
+    for serial in (card.serial, predecessor):
+        spec = msgspec.structs.replace(done.spec, node=node, serial=serial, uuid=unique("GPU"))
+        await store(replace(done, metadata=Metadata(name=f"for-{serial}"), spec=spec))
+
+    for name in (card.uuid, card.serial, f"{node}/0", f"{node}/{PCI}"):
+        found = json.loads((await run("history", name, "-o", "json")).stdout)
+        assert found["serial"] == card.serial
+        assert [(each["what"], each["result"]) for each in found["entries"]] == [
+            ("xid 109", "cleared: reset"),
+            (f"for-{card.serial}", "Succeeded"),
+            ("reset", "Healed"),
+            ("xid 79", "open: reboot"),
+        ]
+    table = (await run("history", predecessor)).stdout
+    assert f"Serial number: {predecessor}" in table and "Absent" in table and "opened for xid 109" in table

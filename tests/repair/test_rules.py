@@ -1,0 +1,195 @@
+from datetime import timedelta
+
+import msgspec
+import pytest
+
+from gpufleet.api.batch import Job, JobPod
+from gpufleet.api.fleetpolicy import Halt
+from gpufleet.api.gpunode import CheckResult, HoldReport
+from gpufleet.api.nodehold import NodeHold
+from gpufleet.api.recoveryplan import Need, Remedy
+from gpufleet.api.repair import Fault, RepairApproval, RepairPhase, Step
+from gpufleet.repair.case import Case
+from gpufleet.repair.progress import Progress
+from gpufleet.repair.rules import decide
+from tests.repair.builders import (
+    EVERYTHING,
+    NOW,
+    OTHER_PCI,
+    PCI,
+    attempt,
+    gpu,
+    incident,
+    plan,
+    repair,
+    vendor_slice,
+    view,
+)
+
+LOST = incident("xid 79", "reboot")
+
+
+def at_work(action="reset", **status):
+    fields = {"phase": RepairPhase.REPAIRING, "action": Remedy(action), "boot_id": "boot-1"}
+    return repair(attempts=(attempt(action, None),), **fields | status)
+
+
+def hold(scope="Devices", checking=False):
+    owner = msgspec.to_builtins(repair().as_owner())
+    spec = {"node": "n1", "owner": "repair", "scope": scope} | ({"check": {"id": "attempt-1"}} if checking else {})
+    metadata = {"name": "attempt-1", "uid": "hold", "ownerReferences": [owner]}
+    return msgspec.convert({"metadata": metadata, "spec": spec, "status": {"phase": "Ready"}}, NodeHold)
+
+
+def ran(code=0):
+    metadata = {"name": "attempt-1", "uid": "job", "creationTimestamp": NOW}
+    job = msgspec.convert({"metadata": metadata, "spec": {"activeDeadlineSeconds": 300}}, Job)
+    ended = {"state": {"terminated": {"exitCode": code, "message": "the log"}}}
+    status = {"phase": "Failed" if code else "Succeeded", "containerStatuses": [ended]}
+    pod = {"metadata": {"ownerReferences": [msgspec.to_builtins(job.as_owner())]}, "status": status}
+    return {"jobs": [job], "pods": [msgspec.convert(pod, JobPod)]}
+
+
+def answered(passed, scope="Devices"):
+    report = HoldReport("hold", "attempt-1", check=CheckResult("attempt-1", passed, "the evidence"))
+    return ran() | {"holds": [hold(scope, checking=True)], "reports": [report]}
+
+
+def status_of(subject, seen):
+    return decide(Case(subject, seen)).status
+
+
+@pytest.mark.parametrize(
+    ("vendor", "fault", "expected"),
+    [
+        ("nvidia", incident(), ["reset", "reset", "reboot"]),
+        ("nvidia", LOST, ["reboot"]),
+        ("nvidia", incident("nvml row-remap-failed", "replace"), []),
+        ("amd", incident("amd reset-disabled"), ["reset", "reset", "reboot"]),
+        ("intel", incident("intel wedged"), ["sbr", "sbr", "reboot"]),
+        ("intel", incident("intel survivability", "replace"), ["reflash"]),
+    ],
+)
+def test_the_default_ladder_ends_in_replacement(vendor, fault, expected):
+    made = []
+    while started := status_of(repair(vendor=vendor, attempts=tuple(made)), view(fault, vendor=vendor)).attempt:
+        made.append(attempt(started.action, number=started.number))
+    assert [each.action for each in made] == expected
+    assert (
+        status_of(repair(vendor=vendor, attempts=tuple(made)), view(fault, vendor=vendor)).phase == "NeedsReplacement"
+    )
+
+
+def test_a_plan_without_firmware_says_what_it_lacks():
+    seen = view(incident("intel survivability", "replace"), vendor="intel", plans=[plan()])
+    assert "has no spec.xpuSmi" in status_of(repair(vendor="intel"), seen).message
+    approved = status_of(repair(vendor="intel", approval=RepairApproval("x", Remedy.REFLASH)), seen)
+    assert (approved.phase, approved.attempts) == ("Waiting", ())
+
+
+def test_an_attempt_is_recorded_before_anything_is_done():
+    decision = decide(Case(repair(), view(incident())))
+    assert decision.status.attempt.boot_id == "boot-1" and decision.job is None
+
+
+def test_job_names_fit_a_label_and_stay_distinct():
+    names = {status_of(repair("node." * 40 + end), view(incident())).attempt.name for end in "ab"}
+    assert len(names) == 2 and all(len(name) <= 63 and "." not in name for name in names)
+
+
+@pytest.mark.parametrize(
+    ("seen", "phase", "action"),
+    [
+        (view(holds=[hold()]), "Recovered", None),
+        (view(incident(), LOST, holds=[hold()]), "Repairing", "reboot"),
+        (view(incident(), holds=[hold()], plans=[plan()]), "NeedsApproval", "reset"),
+        (view(incident(), holds=[hold()], plans=[]), "Cancelled", None),
+        (view(incident(), holds=[hold()], gpus=[gpu(serial="another")]), "Cancelled", None),
+        (view(incident(), holds=[hold()], boot="boot-2"), "Waiting", "reset"),
+        (view(incident(), holds=[hold()], halt=Halt("Observe", "")), "Observed", "reset"),
+    ],
+)
+def test_an_attempt_that_the_present_state_does_not_justify_never_starts(seen, phase, action):
+    decision = decide(Case(at_work(), seen))
+    assert (decision.job, decision.status.attempts[0].outcome) == (None, "Abandoned")
+    assert (decision.status.phase, decision.status.action) == (phase, action)
+
+
+@pytest.mark.parametrize("obstacle", [{"halt": Halt("BreakerTripped", "tripped")}, {"kubelet_boot": "boot-2"}])
+def test_no_job_starts_during_a_halt_or_on_stale_news(obstacle):
+    assert decide(Case(at_work(), view(incident(), holds=[hold()]))).job
+    assert decide(Case(at_work(), view(incident(), holds=[hold()], **obstacle))).job is None
+
+
+def test_a_halt_lets_a_running_attempt_finish():
+    assert decide(Case(at_work(), view(incident(), holds=[hold()], halt=Halt("Frozen", ""), **ran()))).check
+
+
+def test_a_failed_job_is_not_checked_and_its_log_is_kept():
+    decision = decide(Case(at_work(), view(incident(), holds=[hold()], **ran(1))))
+    first, second = decision.status.attempts
+    assert (decision.check, first.outcome, first.log, second.number) == (None, "Failed", "the log", 2)
+
+
+@pytest.mark.parametrize("code", [0, 137])
+def test_only_a_new_boot_id_proves_a_reboot(code):
+    def decision(**changes):
+        return decide(Case(at_work("reboot"), view(LOST, holds=[hold("Node")], **ran(code), **changes)))
+
+    assert (decision().status.step, decision().check) == (Step.BOOT, None)
+    assert decision(boot="boot-2").check.after == "none"
+    assert decision(now=NOW + timedelta(seconds=300)).status.attempts[0].outcome == "Failed"
+
+
+def test_anothers_reboot_serves_for_this_one():
+    decision = decide(Case(at_work("reboot"), view(LOST, holds=[hold("Node")], boot="boot-2")))
+    assert decision.job is None and decision.check
+
+
+def test_incidents_that_a_new_boot_inherits_start_no_reboot_until_they_have_lasted():
+    def phase(seconds):
+        waiting = repair(boot_id="boot-1", step=Step.BOOT, since=NOW)
+        return status_of(waiting, view(LOST, boot="boot-2", now=NOW + timedelta(seconds=seconds))).phase
+
+    assert (phase(119), phase(120)) == ("Waiting", "Repairing")
+
+
+def test_a_node_that_never_answers_the_check_is_no_success():
+    seen = view(incident(), holds=[hold(checking=True)], now=NOW + timedelta(seconds=155), **ran())
+    first = status_of(at_work(step=Step.CHECK, since=NOW), seen).attempts[0]
+    assert (first.outcome, first.message) == ("NotHealed", "the node has not answered the check")
+
+
+def test_a_gpu_that_gives_no_answer_has_not_recovered():
+    assert status_of(repair(), view(gpus=[gpu(health="Unknown")])).phase == "Waiting"
+    assert status_of(repair(), view(gpu_node=None)).phase == "Waiting"
+
+
+def test_a_neighbours_fault_does_not_fail_a_wide_check():
+    gpus = [gpu(PCI), gpu(OTHER_PCI, health="Unhealthy")]
+    assert status_of(at_work("reboot"), view(gpus=gpus, **answered(False, "Node"))).phase == "Succeeded"
+    assert status_of(at_work(), view(gpus=gpus, **answered(False))).attempts[0].outcome == "NotHealed"
+
+
+def test_a_taint_that_goes_with_its_slice_is_not_taken_for_health():
+    faults = (Fault("example.com/unhealthy", Need.RESET, driver="gpu.amd.com"),)
+    assert decide(Case(at_work(faults=faults), view(allocator="vendor", holds=[hold()]))).job
+    status = status_of(at_work(faults=faults), view(allocator="vendor", **answered(True)))
+    assert (status.phase, status.attempt, status.attempts[0].outcome) == ("Waiting", None, "Unconfirmed")
+    later = msgspec.structs.replace(repair(), status=status)
+    assert status_of(later, view(allocator="vendor", slices=[vendor_slice()])).phase == "Succeeded"
+
+
+def test_needs_replacement_ends_when_the_fault_does():
+    status = status_of(repair(phase=RepairPhase.NEEDS_REPLACEMENT), view(plans=[plan(approvals=[EVERYTHING])]))
+    assert (status.phase, status.expires_at) == ("Recovered", NOW + timedelta(days=7))
+
+
+def test_a_quick_step_is_not_written_and_a_slow_one_is_with_its_true_start():
+    stored = msgspec.structs.replace(repair(), status=status_of(repair(), view(incident())))
+    progress = Progress(30)
+    for seconds in (0, 10, 30):
+        now = NOW + timedelta(seconds=seconds)
+        status = status_of(progress.recall(stored), view(incident(), now=now))
+        assert (status.step, status.since) == (Step.QUEUE, NOW)
+        assert progress.write_at(stored, status, now) == NOW + timedelta(seconds=30)
