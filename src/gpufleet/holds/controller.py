@@ -4,12 +4,15 @@ import asyncio
 import time
 from dataclasses import dataclass, field
 from functools import partial
+from http import HTTPStatus
 
+import msgspec
 import structlog
 from prometheus_client import Gauge, Histogram
 
 from gpufleet.api.core import Node
 from gpufleet.api.fleetpolicy import POLICY_NAME
+from gpufleet.api.meta import Manifest
 from gpufleet.api.nodehold import HoldPhase, NodeHold, NodeHoldStatus
 from gpufleet.holds.budget import Budget, Ticket
 from gpufleet.holds.decision import Decision, decide, decide_without_node, live, needs_occupants
@@ -47,6 +50,8 @@ class _Memory:
     evictor: Evictor
     # By hold UID: the version over which a charge was sent. Until the cache moves past it, that write may yet land.
     charges_sent: dict[str, str] = field(default_factory=dict)
+    # A write to the Node went unanswered, so the cache may not show its taint yet.
+    node_in_doubt: bool = False
     # By hold UID: since when its blockers have differed from those stored.
     outdated_since: dict[str, float] = field(default_factory=dict)
 
@@ -136,10 +141,11 @@ class Ledger:
         if halt:
             decision.pause.clear()
             decision.evict.clear()
-        if node and (changes := node_changes(node, decision, may_close=not (halt and halt.observing))):
-            # This write wakes the node again, so evictions follow on a fresh look at the holds and the policy.
-            await self._fleet.nodes.catch_up(await self._client.patch(node, changes, if_unchanged=True))
-            _log.info("marked", node=name, closed=decision.closes_node)
+        changes = node_changes(node, decision, may_close=not (halt and halt.observing)) if node else {}
+        if node and (changes or memory.node_in_doubt):
+            await self._mark(node, changes, memory)
+            # Evictions follow on a fresh look at the holds and the policy.
+            self._wake(name)
         else:
             refused = memory.evictor.refusals
             delays.append(await memory.evictor.evict(decision.evict.values()))
@@ -198,6 +204,16 @@ class Ledger:
             _waits.observe(time.time() - hold.metadata.creation_timestamp.timestamp())
         if status.phase is HoldPhase.DRAINING and turns_overdue(hold, status):
             await record_event(self._client, hold, "Overdue", status.conditions[0].message, warning=True)
+
+    async def _mark(self, node: Node, changes: Manifest, memory: _Memory) -> None:
+        """With no changes, this only proves that `node` is the latest version."""
+        try:
+            await self._fleet.nodes.catch_up(await self._client.patch(node, changes, if_unchanged=True))
+        except ApiError as error:
+            memory.node_in_doubt = error.status != HTTPStatus.FORBIDDEN
+            raise
+        memory.node_in_doubt = False
+        _log.info("marked", node=node.name, changes=msgspec.to_builtins(changes))
 
     def _settle(self, name: str, decision: Decision, memory: _Memory) -> None:
         holds = self._fleet.holds_by_node[name]

@@ -1,7 +1,7 @@
 """The next step for all the holds on one node. No I/O."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gpufleet.api.core import Pod
 from gpufleet.api.fleetpolicy import POLICY_NAME, Halt
@@ -86,10 +86,11 @@ def decide_without_node(holds: Sequence[NodeHold]) -> Decision:
 def decide(
     holds: Sequence[NodeHold], view: NodeView, halt: Halt | None, afford: Callable[[NodeHold], bool]
 ) -> Decision:
-    """`afford` says whether the budget has a place for this node. It is asked only for a hold that needs one."""
+    """`afford` says whether the budget has a place for this node. It is asked for the first hold that needs one."""
     decision = Decision()
     holds = live(holds)
     at_work = next((hold for hold in holds if hold.ready and hold.scope is not Scope.CLOSE), None)
+    view = replace(view, at_work=at_work is not None)
     for hold in holds:
         verdict = Verdict.unchanged(hold)
         decision.verdicts.append(verdict)
@@ -117,7 +118,8 @@ def _advance(
     scope, widened = scope_in_force(hold, view)
     drain = plan_drain(hold, scope, view)
     costs = drain.evicts or closes_working_gpu(hold, scope, view)
-    if halt or (costs and not verdict.charged and not afford(hold)):
+    # The node stands in line with the ticket of its most urgent hold.
+    if halt or (costs and not verdict.charged and (decision.waits_for_budget or not afford(hold))):
         verdict.blockers = [Blocker("FleetPolicy", POLICY_NAME, *halt) if halt else _NO_BUDGET]
         if not hold.admitted:
             verdict.scope, verdict.widened = scope, widened

@@ -71,6 +71,9 @@ def _must_leave(pod: Pod, use: str, hold: NodeHold, scope: Scope, view: NodeView
             return False
         if not use:
             return False
+    if tolerates and view.at_work:
+        # It may be the tool of the hold whose turn it is. This hold cannot be Ready before that one has gone.
+        return False
     created, admitted = pod.metadata.creation_timestamp, hold.status.admitted_at
     if tolerates and scope is not Scope.DEVICES and created and admitted and created > admitted:
         if use:

@@ -24,6 +24,8 @@ class NodeView:
     namespace: str
     # None until a hold needs them read.
     occupants: Occupants | None = None
+    # Whether the owner of a Ready hold is working here.
+    at_work: bool = False
 
     @cached_property
     def cards(self) -> list[Card]:

@@ -1,0 +1,241 @@
+"""A hold from its creation to its release, against a real API server."""
+
+import pytest
+
+from gpufleet.api.core import Event, Node, Pod
+from gpufleet.api.meta import is_true
+from gpufleet.api.nodehold import NodeHold
+from gpufleet.api.resource import VendorSlice
+from tests.holds import objects
+from tests.holds.objects import PCI
+from tests.holds.rig import MERGE, NAMESPACE
+from tests.support import eventually, unique
+
+pytestmark = pytest.mark.cluster
+
+ONE_GPU = {"nvidia.com/gpu": "1"}
+EXPORTER, PLUGIN, DCGM = (f"nvidia.com/gpu.deploy.{name}" for name in ("dcgm-exporter", "device-plugin", "dcgm"))
+
+
+@pytest.fixture(autouse=True)
+async def enforce(rig):
+    await rig.policy(maxUnavailable=10)
+
+
+def holder(pod=None, pid=7):
+    return {"pid": pid, "command": "python", "pci": PCI[0], "podUid": pod.metadata.uid if pod else ""}
+
+
+async def labels(rig, node):
+    return (await rig.client.get(Node, node)).metadata.labels
+
+
+async def until_label(rig, node, key, value):
+    async def has_it():
+        return (await labels(rig, node))[key] == value
+
+    await eventually(has_it)
+
+
+async def test_devices_evicts_only_their_users_and_waits_for_pod_claim_and_node(rig):
+    node = await rig.node()
+    user, neighbour, plain = await rig.pod(node, gpu=0), await rig.pod(node, gpu=1), await rig.pod(node)
+    hold = await rig.hold(node, "Devices", [0])
+
+    status = await rig.until(hold, "Draining", "Evicting")
+    assert [each.name for each in status.blockers] == [user.key]
+    assert status.blockers[0].since and status.deadline > status.admitted_at
+    await eventually(lambda: rig.evicted(user))
+    await rig.finish(user, unreserve=False)
+    await rig.until(hold, "Draining", "Reserved")
+    await rig.unreserve(user)
+    await rig.report(hold, handlesClosed=False)
+    await rig.until(hold, "Draining", "AwaitingNode")
+    await rig.report(hold)
+
+    await rig.until(hold, "Ready")
+    assert not (await rig.evicted(neighbour) or await rig.evicted(plain) or await rig.closed(node))
+
+
+async def test_a_hold_on_one_of_four_busy_gpus_reads_twice_and_evicts_once(rig):
+    node = await rig.node()
+    user, *_ = [await rig.pod(node, gpu=index) for index in range(4)]
+
+    def requests():
+        # PUT and PATCH would include the FleetPolicy and the Lease, which are written on timers.
+        return {method: rig.operator.metric("gpufleet_api_requests_total", method=method) for method in ("GET", "POST")}
+
+    before = requests()
+    hold = await rig.hold(node, "Devices", [0])
+    await eventually(lambda: rig.evicted(user))
+    await rig.report(hold)
+    await rig.finish(user)
+    await rig.until(hold, "Ready")
+    assert {method: count - before[method] for method, count in requests().items()} == {"GET": 2, "POST": 1}
+
+
+async def test_every_kind_of_holder_is_stopped_or_named_and_the_plugin_goes_last(rig):
+    node = await rig.node(allocating=False)
+    users = [
+        await rig.pod(node, limits=ONE_GPU),
+        await rig.pod(node, initContainers=[objects.container(ONE_GPU, "init")]),
+        await rig.pod(node, gpu=1),
+        sneak := await rig.pod(node),
+    ]
+    daemon, plugin = await rig.pod(node, owner="DaemonSet"), await rig.pod(node, volumes=objects.plugin_volumes())
+    plain = await rig.pod(node)
+    hold = await rig.hold(node)
+    await rig.report(hold, holders=[holder(sneak), holder(daemon), holder(plugin), holder(pid=99)])
+
+    status = await rig.until(hold, "Draining", "Evicting", "CannotEvict", "StopsLast", "HasGPUOpen")
+    assert {each.name for each in status.blockers} == {*(pod.key for pod in (*users, daemon, plugin)), "99 (python)"}
+    for pod in users:
+        await eventually(lambda pod=pod: rig.evicted(pod))
+    assert await rig.closed(node)
+    assert not (await rig.evicted(plugin) or await rig.evicted(daemon))
+
+    for pod in (*users, daemon):
+        await rig.finish(pod)
+    await eventually(lambda: rig.evicted(plugin))
+    await rig.finish(plugin)
+    await rig.report(hold)
+    await rig.until(hold, "Ready")
+    assert not await rig.evicted(plain)
+
+
+async def test_a_disruption_budget_is_named_and_obeyed_past_the_deadline(rig):
+    node, name = await rig.node(), unique("quorum")
+    pod = await rig.pod(node, limits=ONE_GPU, labels={"app": name})
+    budgets = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
+    spec = {"minAvailable": 1, "selector": {"matchLabels": {"app": name}}}
+    await rig.client.request("POST", budgets, body={"metadata": {"name": name}, "spec": spec})
+
+    async def allow(count):
+        status = {"observedGeneration": 1, "disruptionsAllowed": count, "currentHealthy": 1, "desiredHealthy": 1}
+        await rig.client.request("PATCH", f"{budgets}/{name}/status", None, {"status": status}, MERGE)
+
+    await allow(0)
+    hold = await rig.hold(node, deadlineSeconds=2)
+    status = await rig.until(hold, "Draining", "PodDisruptionBudget")
+    assert name in status.blockers[0].message
+
+    async def overdue():
+        events = await rig.client.list(Event, "default", fields=f"regarding.name={hold.name}")
+        return is_true((await rig.until(hold, "Draining")).conditions, "Overdue") and events
+
+    assert [event.reason for event in await eventually(overdue)] == ["Overdue"]
+    assert not await rig.evicted(pod)
+    await allow(1)
+    await eventually(lambda: rig.evicted(pod))
+
+
+async def test_a_pod_on_a_node_that_is_not_ready_is_named_and_never_forced(rig):
+    node = await rig.node(ready=False)
+    pod = await rig.pod(node, limits=ONE_GPU)
+    await rig.until(await rig.hold(node), "Draining", "NodeNotReady")
+    assert await eventually(lambda: rig.evicted(pod))
+    assert (await rig.client.get(Pod, pod.name, "default")).status.phase == "Running"
+
+
+async def test_holds_share_one_drain_work_in_turn_and_the_last_reopens_the_node(rig):
+    node = await rig.node()
+    pod = await rig.pod(node, limits=ONE_GPU)
+    evictions = rig.operator.metric("gpufleet_evictions_total")
+    rollout, repair = await rig.hold(node, priority="Rollout"), await rig.hold(node, priority="Repair")
+    await eventually(lambda: rig.evicted(pod))
+    await rig.report(rollout, repair)
+    await rig.finish(pod)
+    await rig.until(repair, "Ready")
+    await rig.until(rollout, "Draining", "Turn")
+
+    await rig.client.delete(repair)
+    await rig.until(rollout, "Ready")
+    assert await rig.closed(node)
+    await rig.client.delete(rollout)
+    await rig.until_open(node)
+    assert rig.operator.metric("gpufleet_evictions_total") == evictions + 1
+
+
+async def test_scope_node_spares_daemons_and_waits_for_a_running_action(rig):
+    node = await rig.node(gpu_node=False)
+    plain, daemon = await rig.pod(node), await rig.pod(node, owner="DaemonSet")
+    flash = await rig.pod(node, namespace=NAMESPACE, owner="Job", tolerations=[{"operator": "Exists"}])
+    hold = await rig.hold(node, "Node")
+    await rig.until(hold, "Draining", "Evicting", "ActionRunning")
+    await eventually(lambda: rig.evicted(plain))
+    await rig.finish(plain)
+    assert not (await rig.evicted(flash) or await rig.evicted(daemon))
+    await rig.set_status(Pod, flash.name, {"phase": "Succeeded"}, NAMESPACE)
+    assert (await rig.until(hold, "Ready")).conditions[0].reason == "DrainedUninspected"
+
+
+async def test_a_cordon_and_other_taints_outlive_a_hold(rig):
+    theirs = {"key": "example.com/theirs", "value": "x", "effect": "NoExecute", "timeAdded": "2026-01-01T00:00:00Z"}
+    node = await rig.node(unschedulable=True, taints=[theirs])
+    before = (await rig.client.get(Node, node)).spec
+    pod = await rig.pod(node, limits=ONE_GPU)
+    hold = await rig.hold(node, "Close")
+    await rig.until(hold, "Ready")
+    assert await rig.closed(node) and not await rig.evicted(pod)
+    await rig.client.delete(hold)
+    await rig.until_open(node)
+    assert before.unschedulable and (await rig.client.get(Node, node)).spec == before
+
+
+async def test_devices_widens_unless_the_vendors_driver_has_withdrawn_them(rig):
+    node = await rig.node(gpu_node=False)
+    await rig.client.create(VendorSlice, objects.vendor_slice(node, tainted=[0]))
+    await rig.until_policy(lambda status: status.gpu_nodes == 1)
+    pod = await rig.pod(node, limits={"gpu.intel.com/xe": "1"})
+    wedged = await rig.until(await rig.hold(node, "Devices", [0]), "Ready")
+    assert (wedged.scope, wedged.charged, await rig.closed(node)) == ("Devices", False, False)
+
+    working = await rig.until(await rig.hold(node, "Devices", [1]), "Draining")
+    assert (working.scope, working.charged) == ("GPUs", True) and "cannot withdraw" in working.widened
+    await eventually(lambda: rig.evicted(pod))
+
+
+async def test_operands_pause_monitors_first_and_resume_though_the_operator_missed_the_release(rig):
+    switches = {EXPORTER: "true", PLUGIN: "true", DCGM: "false"}
+    node = await rig.node(allocating=False, labels=switches)
+    user = await rig.pod(node, limits=ONE_GPU)
+    exporter = await rig.pod(node, owner="DaemonSet", nodeSelector={EXPORTER: "true"})
+    plugin = await rig.pod(node, owner="DaemonSet", nodeSelector={PLUGIN: "true"})
+    hold = await rig.hold(node)
+    await rig.report(hold, holders=[holder(plugin)])
+    await eventually(lambda: rig.evicted(user))
+    assert await labels(rig, node) == switches | {EXPORTER: "paused-by-gpufleet"}
+
+    await rig.finish(user)
+    await until_label(rig, node, PLUGIN, "paused-by-gpufleet")
+    await rig.finish(plugin)
+    await rig.report(hold)
+    await rig.finish(exporter)
+    await rig.until(hold, "Ready")
+
+    rig.operator.kill()
+    await rig.client.delete(hold)
+    rig.operator.start()
+    await rig.until_open(node)
+    assert await labels(rig, node) == switches
+
+
+async def test_a_finalizer_keeps_only_a_ready_hold_in_force(rig):
+    nodes = [await rig.node(), await rig.node()]
+    working, draining = holds = [await rig.hold(node) for node in nodes]
+    await rig.report(working)
+    await rig.until(working, "Ready")
+    await eventually(lambda: rig.closed(nodes[1]))
+    for hold in holds:
+        await rig.patch(NodeHold, hold.name, {"metadata": {"finalizers": ["example.com/at-work"]}})
+        await rig.client.delete(hold)
+    await rig.until_open(draining.spec.node)
+    assert await rig.closed(working.spec.node)
+    await rig.patch(NodeHold, working.name, {"metadata": {"finalizers": None}})
+    await rig.until_open(working.spec.node)
+
+
+async def test_a_missing_node_or_gpu_is_named(rig):
+    await rig.until(await rig.hold("nowhere"), "Queued", "NoSuchNode")
+    hold = await rig.hold(await rig.node(), "Devices", devices=["GPU-missing"])
+    assert (await rig.until(hold, "Queued", "NoSuchGPU")).blockers[0].name == "GPU-missing"

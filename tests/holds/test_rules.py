@@ -1,0 +1,140 @@
+"""The rules that need no API server."""
+
+import itertools
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from gpufleet.api.core import Node, Pod
+from gpufleet.api.fleetpolicy import Breaker, BreakerStatus, FleetPolicySpec
+from gpufleet.api.gpunode import GPUNode
+from gpufleet.api.nodehold import NodeHold, Scope
+from gpufleet.holds.breaker import Faults, latest_fault
+from gpufleet.holds.budget import Budget, Ticket
+from gpufleet.holds.decision import decide
+from gpufleet.holds.drain import plan_drain
+from gpufleet.holds.scope import NodeView
+from gpufleet.usage.users import Occupants
+from tests.holds import objects
+from tests.holds.objects import typed
+
+NOW = datetime(2026, 1, 1, tzinfo=UTC)
+
+
+def served_order(tickets):
+    order = []
+    budget = Budget(order.append, itertools.count(1000).__next__)
+    for ticket in tickets:
+        budget.line_up(ticket.name, ticket)
+    budget.limit = 1
+    budget.serve()
+    for node in order:
+        budget.settle(node, charged=False, waiting=False)
+    return order
+
+
+def test_repairs_go_first_and_owners_of_one_priority_take_turns():
+    long = [Ticket(2, created, f"long{created}", "firmware") for created in range(4)]
+    short = [Ticket(2, 10 + created, f"short{created}", "stack") for created in range(2)]
+    order = served_order([*short, *long, Ticket(0, 99, "repair", "repair")])
+    assert order == ["repair", "long0", "short0", "long1", "short1", "long2", "long3"]
+
+
+def test_a_cordoned_node_waits_too_while_the_budget_is_exceeded():
+    woken = []
+    budget = Budget(woken.append, lambda: 0)
+    budget.limit = 1
+    budget.set_down("a", True)
+    budget.set_down("b", True)
+    assert not budget.ask("a", Ticket(0, 0, "hold", "owner"))
+    budget.set_down("b", False)
+    budget.serve()
+    assert woken == ["a"] and budget.unavailable == 1
+
+
+def test_a_place_set_aside_is_lost_if_another_node_goes_down_first():
+    budget, ticket = Budget(lambda node: None, lambda: 0), Ticket(0, 0, "hold", "owner")
+    budget.line_up("a", ticket)
+    budget.limit = 1
+    budget.serve()
+    budget.set_down("b", True)
+    assert not budget.ask("a", ticket)
+
+
+@pytest.mark.parametrize(("amount", "nodes", "limit"), [("10%", 2, 1), ("10%", 5000, 500), ("0%", 9, 0), (4, 2, 4)])
+def test_a_share_rounds_up(amount, nodes, limit):
+    assert FleetPolicySpec(max_unavailable=amount).limit(nodes) == limit
+
+
+@pytest.mark.parametrize(
+    ("spec", "nodes", "ages", "trips"),
+    [
+        (Breaker(), 1, [0], False),
+        (Breaker(max_faulty_nodes="0%"), 2, [0, 0], False),
+        (Breaker(max_faulty_nodes=1), 2, [0], False),
+        (Breaker(max_faulty_nodes=1), 2, [0, 0], True),
+        (Breaker(), 100, [0] * 20, False),
+        (Breaker(), 100, [0] * 21, True),
+        (Breaker(), 100, [0] * 20 + [301], False),
+        (Breaker(enabled=False), 100, [0] * 100, False),
+    ],
+)
+def test_the_breaker_trips_on_too_many_faulty_nodes_in_its_window(spec, nodes, ages, trips):
+    faults = Faults()
+    for index, age in enumerate(ages):
+        faults.note(f"n{index}", NOW - timedelta(seconds=age), NOW)
+    assert bool(faults.judge(spec, BreakerStatus(), nodes, NOW).tripped_at) == trips
+
+
+def test_only_faults_of_the_hardware_count_whether_open_or_ended():
+    status = {"incidents": [objects.incident(NOW + timedelta(1), "restart-app")], "history": [objects.incident(NOW)]}
+    assert latest_fault(typed(GPUNode, {"metadata": {}, "status": status}), []) == NOW
+
+
+def view(*pods, **gpus):
+    gpu_node = typed(GPUNode, {"metadata": {"name": "n"}, "status": objects.gpu_status(**gpus)})
+    return NodeView(typed(Node, objects.node("n")), gpu_node, [], "gpufleet-system", Occupants(pods, {}))
+
+
+@pytest.mark.parametrize(
+    ("scope", "gpus", "health", "free"),
+    [
+        ("Devices", [0], {"broken": [0]}, True),
+        ("Devices", [0], {"unknown": [0]}, False),
+        ("Devices", [0, 1], {"broken": [0]}, False),
+        ("Devices", [0], {"broken": [0], "allocating": False}, False),
+        ("Close", [], {"broken": [0]}, False),
+        ("Node", [], {"broken": range(4)}, True),
+    ],
+)
+def test_only_a_hold_that_closes_no_working_gpu_is_free(scope, gpus, health, free):
+    hold = typed(NodeHold, objects.hold("h", "n", scope, gpus))
+    (verdict,) = decide([hold], view(**health), None, lambda hold: False).verdicts
+    assert verdict.phase == ("Draining" if free else "Queued")
+
+
+def test_a_pod_that_returns_in_spite_of_the_taint_is_named_and_not_evicted_for_ever():
+    hold = typed(NodeHold, objects.hold("h", "n") | {"status": {"admittedAt": NOW}})
+    pod = typed(Pod, objects.pod("p", "n", limits={"nvidia.com/gpu": "1"}, tolerations=[{"operator": "Exists"}]))
+    pod.metadata.creation_timestamp = NOW - timedelta(seconds=1)
+    assert plan_drain(hold, Scope.GPUS, view(pod)).evict_now == [pod]
+    pod.metadata.creation_timestamp = NOW + timedelta(seconds=1)
+    drain = plan_drain(hold, Scope.GPUS, view(pod))
+    assert (drain.evict_now, [each.reason for each in drain.blockers]) == ([], ["CannotEvict"])
+
+
+def test_a_node_waits_with_the_ticket_of_its_most_urgent_hold():
+    holds = [typed(NodeHold, objects.hold(each, "n", priority=each)) for each in ("Rollout", "Repair")]
+    asked = []
+    decision = decide(holds, view(), None, lambda hold: asked.append(hold.name))
+    assert asked == ["Repair"] and not decision.in_force
+
+
+def test_a_second_hold_spares_the_tools_of_the_one_at_work():
+    working = typed(NodeHold, objects.hold("working", "n") | {"status": {"phase": "Ready"}})
+    tool = typed(Pod, objects.pod("tool", "n", tolerations=[{"key": "gpufleet.dev/held", "operator": "Exists"}]))
+    plain = typed(Pod, objects.pod("plain", "n"))
+    tool.metadata.uid, plain.metadata.uid = "tool", "plain"
+    second = typed(NodeHold, objects.hold("second", "n", "Node"))
+    assert list(decide([working, second], view(tool, plain), None, lambda hold: True).evict) == ["plain"]
+    assert list(decide([second], view(tool, plain), None, lambda hold: True).evict) == ["plain", "tool"]
