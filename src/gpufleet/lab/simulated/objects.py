@@ -69,6 +69,7 @@ class PodSpec(Model):
     init_containers: list[ContainerSpec] = []
     node_name: str = ""
     service_account_name: str = ""
+    automount_service_account_token: bool = True
     restart_policy: str = "Always"
     termination_grace_period_seconds: int = 30
     volumes: list[dict[str, Any]] = []

@@ -53,7 +53,9 @@ class Sandbox:
         environment = {name: rewrite_paths(value, mounts) for name, value in variables.items()}
         # Where this process found gpufleet, the pod's must find it too.
         search_path = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), os.environ.get("PYTHONPATH")]))
-        environment |= {"PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1", "KUBECONFIG": str(await self._kubeconfig())}
+        environment |= {"PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1"}
+        if self._pod.spec.automount_service_account_token:
+            environment["KUBECONFIG"] = str(await self._kubeconfig())
         arguments = [rewrite_paths(expand(argument, variables), mounts) for argument in arguments]
         # As in the image, python3 is the one that has gpufleet. The stand-in tools rely on that.
         defaults = {"HOME": str(self.directory), "HOSTNAME": self._pod.name, "PATH": str(Path(sys.executable).parent)}
