@@ -121,6 +121,12 @@ def test_no_job_starts_during_a_halt_or_on_stale_news(obstacle):
     assert decide(Case(at_work(), view(incident(), holds=[hold()], **obstacle))).job is None
 
 
+def test_a_job_that_is_refused_for_too_long_gives_the_hold_back():
+    seen = view(incident(), holds=[hold()], now=NOW + timedelta(seconds=1800))
+    status = status_of(at_work(step=Step.ACTION, since=NOW), seen)
+    assert (status.phase, status.step, status.attempts[-1].outcome) == ("Waiting", "Retry", "Abandoned")
+
+
 def test_a_halt_lets_a_running_attempt_finish():
     assert decide(Case(at_work(), view(incident(), holds=[hold()], halt=Halt("Frozen", ""), **ran()))).check
 

@@ -16,7 +16,7 @@ from gpufleet.rollout.result import give_up_at, progress
 _REFUSED = 1
 
 
-def start(case: Case, attempt: Attempt) -> Wait:
+def start(case: Case, attempt: Attempt) -> Wait | End:
     view = case.view
     if view.halt:
         return Wait(Step.QUEUE, f"{attempt.action} does not start: {view.halt.message}")
@@ -25,7 +25,14 @@ def start(case: Case, attempt: Attempt) -> Wait:
     # Holds work in turn, but one that was deleted early no longer shields its Job.
     if other := next((job for job in view.jobs if RECORD_FINALIZER in job.metadata.finalizers), None):
         return Wait(Step.QUEUE, f"{attempt.action} waits for Job {other.name} to end")
-    return Wait(Step.ACTION, f"{attempt.action} starts in Job {attempt.name}", job=_job(case, attempt))
+    # A quota or an admission policy may refuse the Job for ever, and the hold must not wait for that.
+    seconds = case.terms.timeouts.drain_seconds
+    deadline = case.deadline(Step.ACTION, seconds)
+    if view.now >= deadline:
+        return End(Outcome.ABANDONED, "its Job could not be created: see the repair's Events", pause_seconds=seconds)
+    return Wait(
+        Step.ACTION, f"{attempt.action} waits for Job {attempt.name} to be created", deadline, _job(case, attempt)
+    )
 
 
 def wait_for_action(case: Case, attempt: Attempt, job: Job) -> Wait | End | None:

@@ -83,8 +83,9 @@ class Repairs:
                 self._progress.forget(old)
 
     async def reconcile(self, node: str) -> float | None:
-        times = await self._open(node)
+        times: list[datetime | None] = []
         try:
+            times += await self._open(node)
             for listed in self._caches.repairs_by_node[node]:
                 if repair := self._caches.repairs.get(listed.name):
                     times.append(await self._advance(repair))
