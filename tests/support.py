@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import socket
 import subprocess
 import sys
 import time
@@ -17,6 +18,11 @@ CORPUS = ROOT.parent / "shared/corpus"
 
 def unique(stem):
     return f"{stem}-{uuid.uuid4().hex[:8]}"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 async def eventually(condition, timeout=60):

@@ -1,0 +1,144 @@
+import json
+import subprocess
+
+import pytest
+import yaml
+
+from gpufleet import __version__
+from gpufleet.devices.faults.catalogue import Catalogue
+from gpufleet.lab import programs
+from tests.support import CHART, eventually, kubectl, unique
+from tools import generate
+
+pytestmark = pytest.mark.cluster
+
+
+def helm_template(*settings):
+    command = [programs.path("helm"), "template", "gpufleet", CHART, "--kube-version=1.34.3", "--namespace=kube-system"]
+    return subprocess.run([*command, *settings], capture_output=True, text=True)
+
+
+def rendered(*settings):
+    done = helm_template("--set=image.repository=registry.example/gpufleet", *settings)
+    assert done.returncode == 0, done.stderr
+    return list(filter(None, yaml.safe_load_all(done.stdout)))
+
+
+def test_it_has_no_hooks_and_every_container_has_limits():
+    manifests = rendered()
+    assert "helm.sh/hook" not in json.dumps(manifests)
+    pods = [each["spec"]["template"]["spec"] for each in manifests if each["kind"] in ("DaemonSet", "Deployment")]
+    assert len(pods) == 2
+    for container in (container for pod in pods for container in pod["containers"]):
+        assert container["image"] == f"registry.example/gpufleet:{__version__}"
+        assert set(container["resources"]["limits"]) == {"cpu", "memory"}
+
+
+def test_no_role_has_a_wildcard_or_reads_secrets():
+    rules = [rule for each in rendered("--set=policy.mode=Enforce") for rule in each.get("rules", ())]
+    assert rules
+    assert not {"*", "secrets"} & {word for rule in rules for words in rule.values() for word in words}
+
+
+@pytest.mark.parametrize(
+    ("setting", "named"),
+    [
+        ("logLevel=info", "image.repository"),
+        ("node.defaultAllocator=nvidia", "defaultAllocator"),
+        ("nodes.enabled=true", "nodes"),
+    ],
+)
+def test_bad_values_are_refused_by_name(setting, named):
+    done = helm_template(f"--set={setting}")
+    assert done.returncode
+    assert named in done.stderr
+
+
+def test_catalogue_overrides_reach_the_node(tmp_path):
+    manifests = {each["kind"]: each for each in rendered("--set=node.faultCatalogue.xid.13=reset")}
+    (tmp_path / "catalogue.yaml").write_text(manifests["ConfigMap"]["data"]["catalogue.yaml"])
+    assert Catalogue.load(tmp_path / "catalogue.yaml").lookup("xid", "13").action == "reset"
+    assert (
+        "--catalogue=/etc/gpufleet/catalogue.yaml"
+        in manifests["DaemonSet"]["spec"]["template"]["spec"]["containers"][0]["args"]
+    )
+
+
+def test_a_stale_generated_file_is_noticed(tmp_path):
+    for path, text in generate.generated_files().items():
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(text)
+    assert generate.outdated(tmp_path) == []
+    (tmp_path / path).write_text("edited")
+    assert generate.outdated(tmp_path) == [path]
+
+
+async def test_a_node_may_write_only_its_own_objects(control_plane):
+    admin = control_plane.kubeconfig
+    rights = [
+        each
+        for each in rendered()
+        if each["metadata"]["name"].startswith("gpufleet-node") and each["kind"] != "DaemonSet"
+    ]
+    kubectl(admin, "apply", "-f-", input=yaml.safe_dump_all(rights))
+    mine, theirs = unique("mine"), unique("theirs")
+    pod = {"spec": {"nodeName": mine, "serviceAccountName": "gpufleet-node"}}
+    kubectl(admin, "-n=kube-system", "run", mine, "--image=none", f"--overrides={json.dumps(pod)}")
+    token = ("-n=kube-system", "create", "token", "gpufleet-node")
+    bound, unbound = (
+        kubectl(admin, *token, *more).stdout
+        for more in (["--bound-object-kind=Pod", f"--bound-object-name={mine}"], [])
+    )
+
+    def attempt(verb, manifest, *flags, token=bound):
+        server = (
+            f"--server={control_plane.server}",
+            f"--certificate-authority={control_plane.ca_file}",
+            f"--token={token}",
+        )
+        return kubectl("/dev/null", *server, verb, "-f-", *flags, input=json.dumps(manifest), check=False).stderr
+
+    def gpu_node(name):
+        return {"apiVersion": "gpufleet.dev/v1alpha1", "kind": "GPUNode", "metadata": {"name": name}}
+
+    def resource_slice(name, **changes):
+        spec = {
+            "driver": "gpu.gpufleet.dev",
+            "nodeName": name,
+            "pool": {"name": name, "generation": 1, "resourceSliceCount": 1},
+        }
+        return {
+            "apiVersion": "resource.k8s.io/v1",
+            "kind": "ResourceSlice",
+            "metadata": {"name": name},
+            "spec": spec | changes,
+        }
+
+    def event(name):
+        return {
+            "apiVersion": "events.k8s.io/v1",
+            "kind": "Event",
+            "metadata": {"name": name, "namespace": "default"},
+            "regarding": {"kind": "GPUNode", "name": name},
+            "eventTime": "2026-01-01T00:00:00.000000Z",
+            "reportingController": "a/b",
+            "reportingInstance": "c",
+            "action": "d",
+            "reason": "e",
+            "type": "Normal",
+        }
+
+    refusal = f"node {mine} may write only its own objects"
+    await eventually(lambda: refusal in attempt("create", gpu_node(theirs), "--dry-run=server"))
+    forged = (resource_slice(mine, driver="gpu.nvidia.com"), resource_slice(mine, nodeName=None, allNodes=True))
+    for manifest in (resource_slice(theirs), event(theirs), *forged):
+        assert refusal in attempt("create", manifest)
+    assert "not bound to a pod" in attempt("create", gpu_node(mine), token=unbound)
+    for make in (gpu_node, resource_slice, event):
+        assert attempt("create", make(mine)) == ""
+
+    kubectl(admin, "create", "-f-", input=json.dumps(resource_slice(theirs)))
+    stored = json.loads(kubectl(admin, "create", "-f-", "-o=json", input=json.dumps(gpu_node(theirs))).stdout)
+    assert refusal in attempt("replace", stored | {"status": {"summary": "8/8"}}, "--subresource=status")
+    assert refusal in attempt("delete", resource_slice(theirs))
+    assert attempt("delete", resource_slice(mine)) == ""

@@ -1,0 +1,53 @@
+import asyncio
+
+from gpufleet.api.errors import FleetError
+from gpufleet.kube import queue as queue_module
+from gpufleet.kube.backoff import backoff_seconds
+from gpufleet.kube.controller import Controller
+from gpufleet.kube.queue import WorkQueue
+from tests.support import eventually
+
+
+async def test_a_key_waits_once_and_is_in_one_hand_at_a_time():
+    queue = WorkQueue()
+    for key in "aba":
+        queue.add(key)
+    assert await queue.take() == "a"
+    queue.add("a")
+    queue.add("c")
+    assert [await queue.take(), await queue.take()] == ["b", "c"]
+    queue.done("a")
+    assert (await queue.take(), len(queue)) == ("a", 0)
+
+
+async def test_the_delay_that_ends_first_counts():
+    queue = WorkQueue()
+    for key, seconds in (("late", 3600), ("soon", 3600), ("soon", 0), ("soon", 3600)):
+        queue.add_after(key, seconds)
+    assert await asyncio.wait_for(queue.take(), 60) == "soon"
+    assert len(queue) == 0
+
+
+def test_backoff_doubles_up_to_its_ceiling():
+    for failures, most in ((1, 0.05), (2, 0.1), (5, 0.8), (10_000, 60)):
+        assert 0.75 * most <= backoff_seconds(failures, ceiling=60) <= most
+
+
+async def test_each_key_backs_off_alone_and_success_resets_it(monkeypatch, background):
+    counted, outcomes = (
+        [],
+        {"bad": [FleetError("no"), KeyError("bug"), FleetError("no"), 0, FleetError("no"), None], "good": [None]},
+    )
+    monkeypatch.setattr(queue_module, "backoff_seconds", lambda failures, _: counted.append(failures) or 0)
+
+    async def reconcile(key):
+        if isinstance(outcome := outcomes[key].pop(0), Exception):
+            raise outcome
+        return outcome
+
+    controller = Controller("test", reconcile, workers=2)
+    for key in outcomes:
+        controller.queue.add(key)
+    background(controller.run())
+    await eventually(lambda: not any(outcomes.values()))
+    assert counted == [1, 2, 3, 1]

@@ -1,0 +1,121 @@
+from datetime import UTC, datetime
+
+import pytest
+
+from gpufleet.api.nodehold import NodeHold
+from gpufleet.kube.client import path_of
+from tests.support import eventually, unique
+
+POD_UID = "0b5f2c1e-7c1d-4f3a-9e55-3d1c2b4a5f60"
+
+
+async def set_phase(client, hold, phase):
+    path = path_of(hold.KIND, name=hold.name, subresource="status")
+    await client.request("PATCH", path, body={"status": {"phase": phase}}, content_type="application/merge-patch+json")
+
+
+async def hold_gpu(rig, index, phase):
+    spec = {"node": rig.name, "owner": "tests", "scope": "Devices", "devices": [rig.pci(index)]}
+    manifest = {
+        "apiVersion": NodeHold.KIND.api_version,
+        "kind": "NodeHold",
+        "metadata": {"name": unique("h")},
+        "spec": spec,
+    }
+    hold = await rig.client.create(NodeHold, manifest)
+    await set_phase(rig.client, hold, phase)
+    await rig.when(lambda status: status.holds and status.holds[0].handles_closed)
+    return hold
+
+
+async def check(rig, hold, after, since=None):
+    asked = {
+        "id": unique("c"),
+        "after": after,
+        "since": since or datetime.now(UTC),
+        "settleSeconds": 0,
+        "timeoutSeconds": 1,
+    }
+    await rig.client.patch(hold, {"spec": {"check": asked}})
+    status = await rig.when(lambda status: status.holds[0].check and status.holds[0].check.id == asked["id"])
+    return status.holds[0].check
+
+
+def open_in_process(rig, pid, command, file, cgroup):
+    process = rig.machine.root / "proc" / str(pid)
+    (process / "fd").mkdir(parents=True)
+    (process / "fd/7").symlink_to(file)
+    (process / "comm").write_text(f"{command}\n")
+    (process / "cgroup").write_text(f"0::{cgroup}\n")
+
+
+async def test_a_held_gpu_is_withdrawn_let_go_and_its_users_are_named(rig, client):
+    user, neighbour = await rig.claim(1), await rig.claim(2)
+    for claim in (user, neighbour, await rig.claim(1, admin=True)):
+        await rig.prepare(claim)
+    in_pod = f"/kubepods.slice/kubepods-pod{POD_UID.replace('-', '_')}.slice/cri-containerd-{'c' * 64}.scope"
+    open_in_process(rig, 100, "train", "/dev/nvidia1", in_pod)
+    open_in_process(rig, 101, "train", "/dev/nvidia1", in_pod)
+    open_in_process(rig, 200, "nvtop", "/run/nvidia/driver/dev/nvidia1", "/user.slice")
+    open_in_process(rig, 300, "other", "/dev/nvidia2", "/user.slice")
+    open_in_process(rig, 400, "nvidia-persiste", "/dev/nvidia1", "/system.slice")
+    hold = await hold_gpu(rig, 1, "Draining")
+    [report] = (await rig.status()).holds
+    assert report.claims == (user.key,)
+    assert [(each.pid, each.pod_uid, each.container_id) for each in report.holders] == [
+        (100, POD_UID, "c" * 64),
+        (200, "", ""),
+    ]
+    assert not rig.children()
+    await rig.offers(0, 2, 3)
+    await rig.unprepare(user)
+    await rig.when(lambda status: not status.holds[0].claims)
+    assert "NodeHold" in (await rig.prepare(await rig.claim(1))).error
+
+    # A reset takes the GPU off the bus for a while, and the node's process may restart meanwhile.
+    await set_phase(client, hold, "Ready")
+    with rig.machine.editing() as state:
+        state.cards[1].on_bus = False
+    await rig.restart()
+    await rig.offers(0, 2, 3)
+    with rig.machine.editing() as state:
+        state.cards[1].on_bus = True
+    await client.delete(hold)
+    await rig.offers(0, 1, 2, 3)
+    status = await rig.when(lambda status: not status.holds)
+    assert (status.incidents, status.history) == ((), ())
+
+
+async def test_the_fence_clears_only_after_a_checked_reset(rig, client):
+    """Case 12."""
+    rig.xid(1, 109)
+    hold = await hold_gpu(rig, 1, "Ready")
+    assert (await check(rig, hold, "none")).message == f"{rig.pci(1)}: xid 109 is still open"
+
+    reset_ended = datetime.now(UTC)
+    rig.xid(1, 109)
+    await rig.settle()
+    assert (await check(rig, hold, "reset", reset_ended)).message == f"{rig.pci(1)}: xid 109 was logged again"
+
+    assert (await check(rig, hold, "reset")).passed
+    await eventually(lambda: not rig.children())
+    await client.delete(hold)
+    await rig.offers(0, 1, 2, 3)
+    await rig.restart()
+    status = await rig.settle()
+    assert (status.summary, status.history[0].count, status.history[0].cleared_by) == ("4/4", 2, "a check after reset")
+
+
+@pytest.mark.parametrize(
+    ("model", "fault", "words"), [("h100", "stuck", "recovery-reset"), ("b580", "wedged", "still open")]
+)
+async def test_a_reset_that_healed_nothing_fails_the_check(make_rig, client, model, fault, words):
+    rig = await (await make_rig(model, model)).start()
+    rig.machine.fault(0, fault)
+    hold = await hold_gpu(rig, 0, "Ready")
+    result = await check(rig, hold, "reset")
+    assert not result.passed
+    assert words in result.message
+    await client.delete(hold)
+    assert (await rig.when(lambda status: not status.holds)).gpus[0].health == "Unhealthy"
+    await rig.offers(1)
