@@ -195,6 +195,14 @@ async def test_devices_widens_unless_the_vendors_driver_has_withdrawn_them(rig):
     await eventually(lambda: rig.evicted(pod))
 
 
+async def test_a_widened_hold_waits_for_the_nodes_word_on_all_gpus(rig):
+    hold = await rig.hold(await rig.node(allocating=False), "Devices", [0])
+    await rig.report(hold)
+    assert (await rig.until(hold, "Draining", "AwaitingNode")).scope == "GPUs"
+    await rig.report(hold, widened=True)
+    await rig.until(hold, "Ready")
+
+
 async def test_operands_pause_monitors_first_and_resume_though_the_operator_missed_the_release(rig):
     switches = {EXPORTER: "true", PLUGIN: "true", DCGM: "false"}
     node = await rig.node(allocating=False, labels=switches)

@@ -355,6 +355,9 @@ spec:
                       - id
                       - passed
                       - message
+                    widened:
+                      type: boolean
+                      description: Whether it covers all GPUs, although the hold asked for some.
                   required:
                   - uid
                   - name

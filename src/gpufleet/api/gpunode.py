@@ -87,6 +87,7 @@ class HoldReport(Model):
     claims: Annotated[tuple[str, ...], doc("Claims still prepared on the GPUs, as namespace/name.")] = ()
     holders: Annotated[tuple[Holder, ...], doc("Up to 64 processes, at most one for each container.")] = ()
     check: CheckResult | None = None
+    widened: Annotated[bool, doc("Whether it covers all GPUs, although the hold asked for some.")] = False
 
 
 class GPUNodeStatus(Model):

@@ -139,7 +139,7 @@ def _confirmations(verdict: Verdict, view: NodeView) -> list[Blocker]:
     name = view.node.name
     if verdict.scope is not Scope.CLOSE and view.gpu_node:
         report = view.report(verdict.hold)
-        if not (report and report.handles_closed):
+        if not (report and report.handles_closed and report.widened == (verdict.scope is not verdict.hold.spec.scope)):
             message = "gpufleet's pod on the node must report the GPUs let go. If it is gone for good, delete this"
             return [Blocker("GPUNode", name, "AwaitingNode", message)]
     if verdict.scope is not Scope.DEVICES and not any(each.key == HELD_TAINT for each in view.node.spec.taints):

@@ -102,7 +102,10 @@ class HoldKeeper:
         }
         files = {file: pci for pci in addresses for file in self._inventory.cards[pci].described.device_files}
         holders = await asyncio.to_thread(find_holders, self._host, files)
-        return HoldReport(hold.metadata.uid, hold.name, closed, tuple(sorted(claims)), _most_telling(holders))
+        widened = hold.scope is not hold.spec.scope
+        return HoldReport(
+            hold.metadata.uid, hold.name, closed, tuple(sorted(claims)), _most_telling(holders), widened=widened
+        )
 
 
 def _most_telling(holders: list[Holder]) -> tuple[Holder, ...]:
