@@ -15,8 +15,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: install
 	@$(BIN)/gpufleet lab demo
 
+# The tests mostly wait for clusters, so three at a time suit even two cores. A file's tests share their cluster.
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest -n 3 --dist loadfile
 
 test-quick: install
 	$(BIN)/pytest -m 'not slow and not cluster'

@@ -41,15 +41,17 @@ async def test_it_pages_then_follows_changes_into_its_indexes(client, namespace,
     assert (sorted(by_team), by_team["b"], len(by_team["c"][0].data["big"])) == (["a", "c"], [], 900_000)
 
 
-async def test_bookmarks_move_its_version_on(client, namespace, background):
-    informer = Informer(client, ConfigMap, namespace, idle_seconds=12)
-    # The server sends a bookmark shortly before it ends a watch, and a brief one ends within seconds.
+async def test_bookmarks_move_its_version_on(client, namespace):
+    informer = Informer(client, ConfigMap, namespace, idle_seconds=15)
     await informer._list()
-    elsewhere = await client.create(ConfigMap, {"metadata": {"generateName": "elsewhere-", "namespace": "default"}})
+    listed_at = int(informer._version)
 
     async def watch_briefly():
-        await informer._watch(brief=True)
-        return int(informer._version) >= int(elsewhere.metadata.resource_version)
+        """The server sends a bookmark shortly before it ends a watch, if anything has changed meanwhile."""
+        watch = asyncio.create_task(informer._watch(brief=True))
+        while not (await asyncio.wait([watch], timeout=0.5))[0]:
+            await client.create(ConfigMap, {"metadata": {"generateName": "elsewhere-", "namespace": "default"}})
+        return int(informer._version) > listed_at
 
     await eventually(watch_briefly)
     assert informer.all() == []

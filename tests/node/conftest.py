@@ -11,7 +11,9 @@ async def make_rig(client, control_plane, short_path):
     async with contextlib.AsyncExitStack() as stack:
 
         async def make(*models, **options):
-            return await stack.enter_async_context(Rig(client, control_plane.kubeconfig, short_path, models, **options))
+            rig = Rig(client, control_plane.kubeconfig, short_path, models, **options)
+            stack.callback(lambda: print(rig.log))
+            return await stack.enter_async_context(rig)
 
         yield make
 

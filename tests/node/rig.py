@@ -55,7 +55,6 @@ class Rig:
     async def __aexit__(self, *_):
         self.kill()
         self._stack.close()
-        print(self.log)
         await self.client.delete(self.node)
 
     @property

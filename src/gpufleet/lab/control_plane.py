@@ -107,6 +107,8 @@ class ControlPlane:
             "--heartbeat-interval=20",
             "--election-timeout=100",
             "--unsafe-no-fsync",
+            # As kubeadm sets it. Without it the API server sends no bookmarks on a quiet watch.
+            "--experimental-watch-progress-notify-interval=5s",
         )
         wait_for("etcd", (self.directory / "etcd:0").exists, needs=self._children.values(), poll=0.01)
 

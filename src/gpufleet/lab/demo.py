@@ -32,8 +32,8 @@ def run(simulated: bool) -> None:
         else:
             print("So are the kubelets and containers.")
         try:
-            _heading("Starting a cluster of two nodes, and installing gpufleet's chart")
-            options = LabOptions(nodes=2, simulated=simulated, values={"policy": {"mode": "Enforce"}})
+            _heading(f"Starting a cluster of two nodes in {directory}")
+            options = LabOptions(nodes=2, simulated=simulated)
             lab.up(options, lambda step: print(f"  {step}", flush=True))
             _Story(lab).tell()
         finally:

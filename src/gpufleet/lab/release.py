@@ -22,9 +22,10 @@ _DRIVER = "gpu.gpufleet.dev"
 def install(layout: Layout, extra_values: dict[str, Any]) -> None:
     stand_ins = {"name": "PYTHONPATH", "value": "/host/opt/standins"}
     image = {"repository": stock.REPOSITORY, "tag": stock.TAG}
+    own = {"image": image, "node": {"hostRoot": HOST_ROOT}, "policy": {"mode": "Enforce"}}
     # Helm replaces a list instead of merging it, so the variable that the lab needs goes in last.
     environment = [stand_ins, *extra_values.get("node", {}).get("env", [])]
-    layers = [{"image": image, "node": {"hostRoot": HOST_ROOT}}, extra_values, {"node": {"env": environment}}]
+    layers = [own, extra_values, {"node": {"env": environment}}]
     argv = [str(programs.path("helm")), "install", NAME, str(CHART.resolve()), f"--namespace={NAMESPACE}"]
     for index, values in enumerate(layers):
         file = layout.directory / f"values-{index}.json"

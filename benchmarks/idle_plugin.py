@@ -1,0 +1,30 @@
+"""The baseline: a DRA plugin that reads each claim and does nothing else. Arguments: KUBECONFIG SOCKET."""
+
+import asyncio
+import sys
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from gpufleet.api.resource import ResourceClaim
+from gpufleet.dra import protocol
+from gpufleet.kube.client import Client
+
+
+async def serve(kubeconfig: str, socket: str) -> None:
+    async with Client("idle", Path(kubeconfig)) as client:
+
+        async def prepare(request: Any, _: object) -> Any:
+            for claim in request.claims:
+                await client.get(ResourceClaim, claim.name, claim.namespace)
+            return protocol.PrepareResponse(claims={claim.uid: {} for claim in request.claims})
+
+        server = grpc.aio.server(handlers=[protocol.PREPARE.handler(prepare)])
+        server.add_insecure_port(f"unix:{socket}")
+        await server.start()
+        await server.wait_for_termination()
+
+
+if __name__ == "__main__":
+    asyncio.run(serve(*sys.argv[1:]))

@@ -1,0 +1,45 @@
+"""What every benchmark prints: a table, then one line of JSON."""
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpufleet.cli.output import print_table
+
+
+class Figure(NamedTuple):
+    """`target` is the most that the ratio may be or, if `absolute`, that `ours` may be. None means it has none."""
+
+    name: str
+    ours: float
+    baseline: float
+    target: float | None
+    absolute: bool = False
+
+    @property
+    def ratio(self) -> float | None:
+        return round(self.ours / self.baseline, 2) if self.baseline else None
+
+    @property
+    def met(self) -> bool | None:
+        if self.target is None:
+            return None
+        return self.ours <= self.target * (1 if self.absolute else self.baseline)
+
+
+def print_figures(figures: Sequence[Figure]) -> None:
+    verdicts = {True: "met", False: "MISSED", None: "-"}
+    rows, results = [], {}
+    for each in figures:
+        ours, baseline = round(each.ours, 2), round(each.baseline, 2)
+        target = "-" if each.target is None else f"{'ours' if each.absolute else 'ratio'} <= {each.target:g}"
+        rows.append((each.name, ours, baseline, each.ratio or "-", target, verdicts[each.met]))
+        results[each.name] = {
+            "ours": ours,
+            "baseline": baseline,
+            "ratio": each.ratio,
+            "target": each.target,
+            "met": each.met,
+        }
+    print_table(("FIGURE", "OURS", "BASELINE", "RATIO", "TARGET", "RESULT"), rows)
+    print(json.dumps(results))
