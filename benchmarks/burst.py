@@ -62,6 +62,7 @@ async def _measure(plane: ControlPlane, nodes: int) -> Burst:
         try:
             async with asyncio.timeout(PATIENCE_SECONDS):
                 await _await_operator(client, operator)
+                await _await_garbage_collector(client)
                 with recorded(played):
                     started, ended = await _Nodes(client, {name: built[name] for name in twins}).fail()
         finally:
@@ -109,6 +110,16 @@ async def _await_operator(client: Client, operator: subprocess.Popen[bytes]) -> 
             if operator.poll() is not None:
                 raise SystemExit("the operator has stopped")
             await asyncio.sleep(0.2)
+
+
+async def _await_garbage_collector(client: Client) -> None:
+    """It finds new kinds every 30 s. Until then it polls for owners, which it never does in a settled cluster."""
+    owner = await client.create(GPUNode, GPUNode(metadata=Metadata(name="owner")).manifest())
+    owned = GPUNode(metadata=Metadata(name="owned", owner_references=(owner.as_owner(),)))
+    await client.create(GPUNode, owned.manifest())
+    await client.delete(owner)
+    while await client.get(GPUNode, owned.name):
+        await asyncio.sleep(0.5)
 
 
 async def _await_quiet(client: Client) -> None:

@@ -60,6 +60,7 @@ class Occupancy:
         self._followed: dict[str, _Followed] = {}
         self._nodes_by_claim: dict[str, set[str]] = {}
         self._large_namespaces: set[str] = set()
+        self._last_pod_version = ""
         process.feed(Pod, self._pod_changed, self._start_again, fields=f"spec.nodeName!=,{_UNFINISHED}")
         process.feed(ResourceClaim, self._claim_changed, self._start_again)
 
@@ -68,7 +69,7 @@ class Occupancy:
         while True:
             followed = self._followed.setdefault(node, _Followed())
             if not followed.listed:
-                for pod in await self._client.list(Pod, fields=f"spec.nodeName={node},{_UNFINISHED}"):
+                for pod in await self._list_pods(node):
                     followed.pods.note(pod)
                 followed.listed = True
                 continue
@@ -82,6 +83,17 @@ class Occupancy:
             for claim in await self._read_claims(unread):
                 followed.claims.note(claim)
             followed.read_claims |= unread
+
+    async def _list_pods(self, node: str) -> list[Pod]:
+        """The feed brings all that follows its last event, so the API server's cache, indexed by node, may answer.
+
+        Without a version, an API server on an older etcd reads every pod of the cluster for each such list.
+        """
+        query = {"fieldSelector": f"spec.nodeName={node},{_UNFINISHED}"}
+        if self._last_pod_version:
+            query |= {"resourceVersion": self._last_pod_version, "resourceVersionMatch": "NotOlderThan"}
+        page = msgspec.json.decode(await self._client.request("GET", path_of(Pod.KIND), query), type=Page)
+        return [msgspec.json.decode(item, type=Pod) for item in page.items or ()]
 
     def forget(self, node: str) -> None:
         if followed := self._followed.pop(node, None):
@@ -122,6 +134,7 @@ class Occupancy:
         return [msgspec.json.decode(item, type=ResourceClaim) for item in page.items or ()]
 
     def _pod_changed(self, pod: Pod, gone: bool) -> None:
+        self._last_pod_version = pod.metadata.resource_version
         if followed := self._followed.get(pod.spec.node_name):
             followed.pods.note(pod, gone)
             self._on_change(pod.spec.node_name)
@@ -132,6 +145,7 @@ class Occupancy:
             self._on_change(node)
 
     def _start_again(self) -> None:
+        self._last_pod_version = ""
         for node in list(self._followed):
             self.forget(node)
             self._on_change(node)
