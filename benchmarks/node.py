@@ -84,9 +84,9 @@ async def time_fences(rig: Rig) -> Samples:
     return samples
 
 
-def pss_mebibytes(pids: Iterable[int]) -> float:
+def mebibytes(kind: str, pids: Iterable[int]) -> float:
     rollups = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids)
-    return sum(int(text.partition("\nPss:")[2].split()[0]) for text in rollups) / 1024
+    return sum(int(text.partition(f"\n{kind}:")[2].split()[0]) for text in rollups) / 1024
 
 
 def cpu_seconds(pids: Iterable[int]) -> float:
@@ -99,7 +99,9 @@ async def at_rest(*groups: list[int]) -> list[Figure]:
     await asyncio.sleep(REST_SECONDS)
     percents = [(cpu_seconds(group) - start) * 100 / REST_SECONDS for group, start in zip(groups, before, strict=True)]
     return [
-        Figure("rest_pss_mib", *map(pss_mebibytes, groups), target=120, absolute=True),
+        Figure("rest_pss_mib", *(mebibytes("Pss", group) for group in groups), target=120, absolute=True),
+        # PSS shares libraries with the benchmark's own processes. On a node that has no other Python, it nears this.
+        Figure("rest_rss_mib", *(mebibytes("Rss", group) for group in groups), target=None),
         Figure("rest_cpu_percent", *percents, target=1, absolute=True),
     ]
 

@@ -184,17 +184,22 @@ class Rig:
             "spec": {"devices": {"requests": requests}},
         }
         claim = await self.client.create(ResourceClaim, manifest)
+        await self.allocate(claim, devices, options, pods)
+        return claim
+
+    async def allocate(self, claim, devices, options=None, pods=1):
         results = [
-            {"request": f"r{n}", "driver": DRIVER, "pool": self.name, "device": self.device(device)} | options
+            {"request": f"r{n}", "driver": DRIVER, "pool": self.name, "device": self.device(device)} | (options or {})
             for n, device in enumerate(devices)
         ]
         users = [{"resource": "pods", "name": f"pod-{n}", "uid": f"{claim.metadata.uid}-{n}"} for n in range(pods)]
         for user in users:
-            (self.directory / "pods" / user["uid"]).mkdir(parents=True)
-        status = {"status": {"allocation": {"devices": {"results": results}}, "reservedFor": users}}
-        path = path_of(claim.KIND, NAMESPACE, claim.name, "status")
-        await self.client.request("PATCH", path, body=status, content_type="application/merge-patch+json")
-        return claim
+            (self.directory / "pods" / user["uid"]).mkdir(parents=True, exist_ok=True)
+        await self.set_status(claim, {"allocation": {"devices": {"results": results}}, "reservedFor": users})
+
+    async def set_status(self, target, status):
+        path = path_of(target.KIND, target.metadata.namespace, target.name, "status")
+        await self.client.request("PATCH", path, body={"status": status}, content_type="application/merge-patch+json")
 
     def pod_ended(self, claim):
         for directory in self.directory.glob(f"pods/{claim.metadata.uid}-*"):

@@ -68,7 +68,6 @@ async def test_a_gpu_waits_for_its_last_claim_to_be_released(rig, client):
     await client.delete(first)
     await rig.restart()
     assert f"still prepared for claim {first.key}" in (await rig.prepare(second)).error
-    assert not (await rig.prepare(first)).error
     assert not (await rig.prepare(await rig.claim(0, 1, admin=True))).error
     await rig.unprepare(first)
     assert not (await rig.prepare(second)).error
@@ -210,3 +209,25 @@ async def test_a_kill_at_any_step_is_mended_by_a_retry_or_leaves_nothing(make_ri
             await rig.restart()
         assert not (await rig.unprepare(claim)).error
         assert rig.leftovers() == []
+
+
+async def test_a_claim_that_is_allocated_anew_gets_its_new_gpu(rig):
+    claim = await rig.claim(0)
+    await rig.prepare(claim)
+    await rig.set_status(claim, {"allocation": None, "reservedFor": None})
+    await rig.allocate(claim, [1])
+    [device] = (await rig.prepare(claim)).devices
+    assert "/dev/nvidia1" in injected(rig, device)[0]
+    assert "still prepared" in (await rig.prepare(await rig.claim(1))).error
+
+
+async def test_a_shared_claim_is_kept_for_a_pod_that_joined_later(rig, client):
+    shared = await rig.claim(0)
+    await rig.prepare(shared)
+    (rig.directory / "dra_manager_state").write_text(json.dumps({"ClaimUID": shared.metadata.uid}))
+    await client.delete(shared)
+    rig.pod_ended(shared)
+    following = await rig.claim(0)
+    assert "still prepared" in (await rig.prepare(following)).error
+    (rig.directory / "dra_manager_state").write_text("{}")
+    assert not (await rig.prepare(following)).error

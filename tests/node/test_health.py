@@ -233,3 +233,10 @@ async def test_the_kubelet_hears_of_health(rig):
         while 2 not in (health := [each.health for each in (await stream.read()).devices]):
             pass
         assert health == [1, 2, 1, 1]
+
+
+async def test_the_end_of_a_drain_of_peer_traffic_is_no_reset(rig):
+    rig.xid(0, 48)
+    rig.xid(0, 154, "GPU recovery action changed from 0x0 (None) to 0x3 (Drain P2P)")
+    rig.xid(0, 154, "GPU recovery action changed from 0x3 (Drain P2P) to 0x0 (None)")
+    assert incidents(await rig.settle()) == [(rig.pci(0), "48", "reset", 1)]

@@ -3,19 +3,15 @@ from datetime import UTC, datetime
 import pytest
 
 from gpufleet.api.nodehold import NodeHold
-from gpufleet.kube.client import path_of
-from tests.support import eventually, unique
+from tests.support import unique
 
 POD_UID = "0b5f2c1e-7c1d-4f3a-9e55-3d1c2b4a5f60"
 
 
-async def set_phase(client, hold, phase):
-    path = path_of(hold.KIND, name=hold.name, subresource="status")
-    await client.request("PATCH", path, body={"status": {"phase": phase}}, content_type="application/merge-patch+json")
-
-
 async def hold_gpu(rig, index, phase):
-    spec = {"node": rig.name, "owner": "tests", "scope": "Devices", "devices": [rig.pci(index)]}
+    """Holds the whole node if `index` is None."""
+    scope = {"scope": "Node"} if index is None else {"scope": "Devices", "devices": [rig.pci(index)]}
+    spec = {"node": rig.name, "owner": "tests"} | scope
     manifest = {
         "apiVersion": NodeHold.KIND.api_version,
         "kind": "NodeHold",
@@ -23,7 +19,7 @@ async def hold_gpu(rig, index, phase):
         "spec": spec,
     }
     hold = await rig.client.create(NodeHold, manifest)
-    await set_phase(rig.client, hold, phase)
+    await rig.set_status(hold, {"phase": phase})
     await rig.when(lambda status: status.holds and status.holds[0].handles_closed)
     return hold
 
@@ -59,6 +55,7 @@ async def test_a_held_gpu_is_withdrawn_let_go_and_its_users_are_named(rig, clien
     open_in_process(rig, 200, "nvtop", "/run/nvidia/driver/dev/nvidia1", "/user.slice")
     open_in_process(rig, 300, "other", "/dev/nvidia2", "/user.slice")
     open_in_process(rig, 400, "nvidia-persiste", "/dev/nvidia1", "/system.slice")
+    [probe] = rig.children()
     hold = await hold_gpu(rig, 1, "Draining")
     [report] = (await rig.status()).holds
     assert report.claims == (user.key,)
@@ -66,14 +63,14 @@ async def test_a_held_gpu_is_withdrawn_let_go_and_its_users_are_named(rig, clien
         (100, POD_UID, "c" * 64),
         (200, "", ""),
     ]
-    assert not rig.children()
+    assert probe not in rig.children()
     await rig.offers(0, 2, 3)
     await rig.unprepare(user)
     await rig.when(lambda status: not status.holds[0].claims)
     assert "NodeHold" in (await rig.prepare(await rig.claim(1))).error
 
     # A reset takes the GPU off the bus for a while, and the node's process may restart meanwhile.
-    await set_phase(client, hold, "Ready")
+    await rig.set_status(hold, {"phase": "Ready"})
     with rig.machine.editing() as state:
         state.cards[1].on_bus = False
     await rig.restart()
@@ -98,7 +95,6 @@ async def test_the_fence_clears_only_after_a_checked_reset(rig, client):
     assert (await check(rig, hold, "reset", reset_ended)).message == f"{rig.pci(1)}: xid 109 was logged again"
 
     assert (await check(rig, hold, "reset")).passed
-    await eventually(lambda: not rig.children())
     await client.delete(hold)
     await rig.offers(0, 1, 2, 3)
     await rig.restart()
@@ -119,3 +115,36 @@ async def test_a_reset_that_healed_nothing_fails_the_check(make_rig, client, mod
     await client.delete(hold)
     assert (await rig.when(lambda status: not status.holds)).gpus[0].health == "Unhealthy"
     await rig.offers(1)
+
+
+async def test_neighbours_are_still_watched_and_keep_a_generated_spec_through_a_restart(make_rig):
+    rig = await make_rig(*["h100"] * 4)
+    (rig.cdi_dir / "nvidia.yaml").unlink()
+    rig.machine.install_program("usr/bin/nvidia-ctk", "nvidia_ctk")
+    await rig.start()
+    await rig.prepare(await rig.claim(3))
+    await hold_gpu(rig, 0, "Ready")
+    await rig.restart()
+    await rig.offers(1, 2, 3)
+    assert len(rig.leftovers()) == 2
+    rig.machine.fault(1, "needs-reset")
+    with rig.machine.editing() as state:
+        state.cards[2].on_bus = False
+    await rig.offers(3)
+
+
+async def test_a_stuck_probe_does_not_block_a_hold_on_the_whole_node(rig):
+    open_in_process(rig, 100, "gpufleet-probe", "/dev/nvidia1", "/ours")
+    open_in_process(rig, 200, "nvtop", "/dev/nvidia1", "/user.slice")
+    await hold_gpu(rig, None, "Draining")
+    assert [each.command for each in (await rig.status()).holds[0].holders] == ["nvtop"]
+
+
+async def test_a_check_clears_need_of_replacement_only_after_a_reboot_without_it(rig):
+    rig.xid(0, 54, "Auxiliary power is not connected to the GPU board")
+    hold = await hold_gpu(rig, 0, "Ready")
+    await rig.settle()
+    assert "xid 54 is still open" in (await check(rig, hold, "reflash")).message
+    await rig.reboot()
+    assert not (await check(rig, hold, "none")).passed
+    assert (await check(rig, hold, "reset")).passed

@@ -3,7 +3,6 @@ import pytest
 from gpufleet.api.gpunode import GPUNode
 from gpufleet.api.names import ALLOCATOR_LABEL
 from gpufleet.api.resource import ResourceSlice
-from gpufleet.kube.client import path_of
 from gpufleet.lab.hardware import nvidia_files
 from gpufleet.node.attributes import quantity, semver
 from tests.support import eventually, kubectl, unique
@@ -217,9 +216,7 @@ async def test_it_allocates_only_when_named_and_alone(rig, client):
         await client.patch(rig.node, {"metadata": {"labels": {ALLOCATOR_LABEL: value}}})
 
     async def device_plugin(count):
-        status = {"status": {"capacity": {"nvidia.com/gpu": count}, "allocatable": {"nvidia.com/gpu": count}}}
-        path = path_of(rig.node.KIND, name=rig.name, subresource="status")
-        await client.request("PATCH", path, body=status, content_type="application/merge-patch+json")
+        await rig.set_status(rig.node, {part: {"nvidia.com/gpu": count} for part in ("capacity", "allocatable")})
 
     await label("vendor")
     await stands_back("NotNamed", "allocator is vendor")

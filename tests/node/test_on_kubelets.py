@@ -6,6 +6,8 @@ import re
 import pytest
 
 from gpufleet.api.names import DRIVER
+from gpufleet.lab.hardware import nvidia_files
+from gpufleet.lab.hardware.state import load
 from tests.support import ROOT, eventually, gpufleet, kubectl, unique
 
 SHOW_GPUS = "env | grep GPUFLEET_; ls /dev/nvidia[0-9]*; trap exit TERM; sleep 3600 & wait"
@@ -128,6 +130,28 @@ async def test_several_gpus_several_containers_a_shared_claim_and_admin_access(c
     assert await cluster.gpus_of("sharer") == (first | second, first_files | second_files)
     assert (await cluster.gpus_of("monitor"))[0] == {card.uuid for card in cards}
     assert sorted(gpu["state"] for gpu in cluster.status("n1")) == ["Free", "InUse", "InUse", "InUse"]
+
+
+async def test_a_choice_of_requests_with_a_spec_that_the_pod_generates(cluster):
+    machine = cluster.lab.machine("n2")
+    machine.install_program("usr/bin/nvidia-ctk", "nvidia_ctk")
+    (machine.root / "run/cdi/nvidia.yaml").unlink()
+    await eventually(lambda: list(cluster.lab.node_path("n2", "/var/lib/gpufleet").glob("nvidia-cdi/*")))
+    # The generated spec's paths are of the stand-in host root, which the runtime here does not have at /.
+    nvidia_files.write_host_spec(machine.root, load(machine.root))
+
+    choices = [{"name": name, "deviceClassName": f"{name}.{DRIVER}"} for name in ("amd", "nvidia")]
+    cluster.create(
+        "resource.k8s.io/v1",
+        "ResourceClaim",
+        "any",
+        {"devices": {"requests": [{"name": "gpu", "firstAvailable": choices}]}},
+    )
+    cluster.pod("chooser", "any", node="n1", containers={"main": "gpu"})
+    assert len((await cluster.gpus_of("chooser"))[0]) == 1
+    if not cluster.lab.simulated:
+        [record] = cluster.prepared("n1")
+        assert record.stem in cluster.lab.node_path("n1", "/var/lib/kubelet/dra_manager_state").read_text()
 
 
 async def test_a_pod_deleted_by_force_keeps_its_gpu_until_it_has_stopped(cluster):

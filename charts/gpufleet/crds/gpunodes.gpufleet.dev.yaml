@@ -214,6 +214,9 @@ spec:
                     uuid:
                       type: string
                       description: The GPU's UUID, where its vendor has given one.
+                    fromEarlierBoot:
+                      type: boolean
+                      description: True if it has outlasted a reboot and not been logged since.
                     clearedAt:
                       type: string
                       format: date-time
@@ -275,6 +278,9 @@ spec:
                     uuid:
                       type: string
                       description: The GPU's UUID, where its vendor has given one.
+                    fromEarlierBoot:
+                      type: boolean
+                      description: True if it has outlasted a reboot and not been logged since.
                     clearedAt:
                       type: string
                       format: date-time

@@ -57,6 +57,8 @@ spec:
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            # nvidia-ctk writes its spec to a temporary file first.
+            - {name: TMPDIR, value: /scratch}
             {{- include "gpufleet.processEnv" . | nindent 12 }}
             {{- with $node.env }}
             {{- toYaml . | nindent 12 }}
@@ -68,9 +70,10 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+            - {name: kubelet, mountPath: {{ quote $kubelet }}, readOnly: true, mountPropagation: HostToContainer}
             - {name: registry, mountPath: {{ printf "%s/plugins_registry" $kubelet | quote }}}
             - {name: plugin, mountPath: {{ printf "%s/plugins/gpu.gpufleet.dev" $kubelet | quote }}}
-            - {name: pods, mountPath: {{ printf "%s/pods" $kubelet | quote }}, readOnly: true, mountPropagation: HostToContainer}
+            - {name: scratch, mountPath: /scratch}
             - {name: cdi, mountPath: /run/cdi}
             - {name: state, mountPath: /var/lib/gpufleet}
             {{- if $node.faultCatalogue }}
@@ -80,7 +83,8 @@ spec:
         - {name: host, hostPath: {path: {{ quote $node.hostRoot }}, type: Directory}}
         - {name: registry, hostPath: {path: {{ printf "%s/plugins_registry" $kubelet | quote }}, type: Directory}}
         - {name: plugin, hostPath: {path: {{ printf "%s/plugins/gpu.gpufleet.dev" $kubelet | quote }}, type: DirectoryOrCreate}}
-        - {name: pods, hostPath: {path: {{ printf "%s/pods" $kubelet | quote }}, type: Directory}}
+        - {name: kubelet, hostPath: {path: {{ quote $kubelet }}, type: Directory}}
+        - {name: scratch, emptyDir: {}}
         - {name: cdi, hostPath: {path: {{ quote $node.cdiDir }}, type: DirectoryOrCreate}}
         - {name: state, hostPath: {path: {{ quote $node.stateDir }}, type: DirectoryOrCreate}}
         {{- if $node.faultCatalogue }}

@@ -28,6 +28,7 @@ class Probe:
         # Killed workers that the kernel has not let go, with the GPU that each was reading.
         self._stuck: dict[asyncio.subprocess.Process, str] = {}
         self._hung: set[str] = set()
+        self._attach_all = False
 
     @property
     def closed(self) -> bool:
@@ -46,8 +47,11 @@ class Probe:
             ):
                 yield device, late
                 continue
+            if not self._worker:
+                # Attaching all could meet a GPU that hangs before any other has answered.
+                self._attach_all = attach_all and not self._hung
             try:
-                reading = await asyncio.wait_for(self._ask(Question(device, attach_all)), self._timeout_seconds)
+                reading = await asyncio.wait_for(self._ask(Question(device, self._attach_all)), self._timeout_seconds)
                 self._hung.discard(device.address)
                 hangs = 0
             except TimeoutError:
@@ -58,6 +62,10 @@ class Probe:
             except (ConnectionError, msgspec.DecodeError):
                 reading = Reading(silence="the process that reads the driver crashed")
                 await self.close()
+            except asyncio.CancelledError:
+                # The answer that is still to come would be taken for the next GPU's.
+                await self.close(device.address)
+                raise
             yield device, reading
 
     async def _ask(self, question: Question) -> Reading:

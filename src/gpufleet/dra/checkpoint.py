@@ -36,6 +36,10 @@ class PreparedClaim(msgspec.Struct, frozen=True, rename="camel"):
     def key(self) -> str:
         return f"{self.namespace}/{self.name}"
 
+    @property
+    def allocation(self) -> list[tuple[str, str]]:
+        return [(each.request, each.device) for each in self.devices]
+
 
 class _Envelope(msgspec.Struct):
     sha256: str

@@ -33,10 +33,7 @@ def pods_using(record: PreparedClaim, claim: ResourceClaim | None, node: str) ->
     if claim is None:
         return ()
     current = record_of(claim, node, {})
-    same = current.uid == record.uid and [each.device for each in current.devices] == [
-        each.device for each in record.devices
-    ]
-    return current.pod_uids if same else ()
+    return current.pod_uids if (current.uid, current.allocation) == (record.uid, record.allocation) else ()
 
 
 def refuse_fenced(claim: ResourceClaim, verdicts: Mapping[str, Verdict]) -> None:

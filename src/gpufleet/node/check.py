@@ -16,16 +16,12 @@ POLL_SECONDS = 1.0
 
 def may_clear(incident: Incident, check: Check, since: datetime) -> bool:
     """Whether clean readings after this treatment end an incident that the kernel logged."""
-    if not incident.logged or incident.last_seen >= since:
+    if not incident.logged or incident.last_seen >= since or check.after is Treatment.NONE:
         return False
-    if check.after is Treatment.REFLASH:
+    if incident.from_earlier_boot or (check.after is Treatment.REFLASH and incident.code == "survivability"):
         return True
     # Intel's and AMD's readings cannot show a hung GPU, so those wait for the kernel's own word of recovery.
-    return (
-        check.after is Treatment.RESET
-        and incident.source == "xid"
-        and incident.action.severity <= Action.RESET.severity
-    )
+    return incident.source == "xid" and incident.action.severity <= Action.RESET.severity
 
 
 async def run_check(check: Check, addresses: Collection[str], inventory: Inventory, survey: Survey) -> CheckResult:

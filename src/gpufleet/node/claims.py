@@ -18,6 +18,7 @@ from gpufleet.api.meta import Condition
 from gpufleet.api.resource import ResourceClaim
 from gpufleet.dra.cdi import ClaimSpecs, Edits
 from gpufleet.dra.checkpoint import Checkpoint, PreparedClaim
+from gpufleet.dra.kubelet import kubelet_has
 from gpufleet.dra.server import Grant
 from gpufleet.kube.client import Client
 from gpufleet.kube.events import record_event
@@ -34,7 +35,7 @@ class Claims:
         inventory: Inventory,
         checkpoint: Checkpoint,
         specs: ClaimSpecs,
-        kubelet_pods: Path,
+        kubelet_dir: Path,
         allocating: Callable[[], Condition],
     ) -> None:
         self.recovered = asyncio.Event()
@@ -42,17 +43,18 @@ class Claims:
         self._inventory = inventory
         self._checkpoint = checkpoint
         self._specs = specs
-        self._kubelet_pods = kubelet_pods
+        self._kubelet_dir = kubelet_dir
         self._allocating = allocating
 
     async def prepare(self, namespace: str, name: str, uid: str) -> list[Grant]:
         await self.recovered.wait()
-        if record := self._checkpoint.claims.get(uid):
-            return self._write_spec(record, *self._resolve(record))
         claim = await self._client.get(ResourceClaim, name, namespace)
         if claim is None or claim.metadata.uid != uid:
             raise FleetError(f"claim {namespace}/{name} with UID {uid} no longer exists")
         record = record_of(claim, self._inventory.node, self._inventory.verdicts)
+        # A claim keeps its UID when it is allocated anew, so a record counts only for the same devices.
+        if (known := self._checkpoint.claims.get(uid)) and known.allocation == record.allocation:
+            return self._write_spec(known, *self._resolve(known))
         if not record.devices:
             raise FleetError(f"claim {claim.key} has no device of this node allocated")
         await self.release_abandoned(rivals(record, self._checkpoint.claims.values()))
@@ -96,7 +98,12 @@ class Claims:
     def _write_spec(self, record: PreparedClaim, edits: dict[str, Edits], needs: list[list[str]]) -> list[Grant]:
         self._specs.write(record.uid, edits)
         return [
-            Grant(device.request, device.device, [self._specs.device_id(record.uid, name) for name in names])
+            # A container names the request, never which of its alternatives was chosen.
+            Grant(
+                device.request.partition("/")[0],
+                device.device,
+                [self._specs.device_id(record.uid, name) for name in names],
+            )
             for device, names in zip(record.devices, needs, strict=True)
         ]
 
@@ -128,12 +135,9 @@ class Claims:
         self.recovered.set()
 
     async def release_abandoned(self, records: Iterable[PreparedClaim]) -> None:
-        """Drops records that the kubelet will never unprepare.
-
-        The API alone cannot tell: a pod that is deleted by force leaves it at once, and its containers run on.
-        """
+        """Drops the records that neither the kubelet nor the API has any more, which nobody will unprepare."""
         for record in list(records):
-            if any((self._kubelet_pods / uid).exists() for uid in record.pod_uids):
+            if kubelet_has(self._kubelet_dir, record):
                 continue
             claim = await self._client.get(ResourceClaim, record.name, record.namespace)
             if self._checkpoint.claims.get(record.uid) is not record:

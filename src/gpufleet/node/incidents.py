@@ -37,8 +37,8 @@ class Ledger:
             self.log_sequence = 0
             self.clear(lambda each: each.logged and each.action is not Action.REPLACE, "the node rebooted", now)
             for key, incident in self._open.items():
-                if key[1:] in _READABLE:
-                    self._open[key] = replace(incident, logged=False)
+                if incident.logged:
+                    self._open[key] = replace(incident, logged=key[1:] not in _READABLE, from_earlier_boot=True)
 
     @property
     def open(self) -> tuple[Incident, ...]:
@@ -59,11 +59,12 @@ class Ledger:
             count=known.count + (known.logged and not fault.repeat),
             last_seen=now,
             logged=True,
+            from_earlier_boot=False,
         )
 
     def recover(self, recovery: Recovery, sequence: int, now: datetime) -> None:
         def cured(each: Incident) -> bool:
-            return each.logged and each.pci == recovery.pci and each.action.severity <= recovery.cures.severity
+            return each.logged and recovery.ends(*_key(each), each.action)
 
         if self.clear(cured, recovery.message, now):
             self.log_sequence = sequence + 1

@@ -19,7 +19,7 @@ _OFF_THE_BUS = Reading(findings=(Finding("inventory", "missing-from-bus", "the P
 
 
 class Survey:
-    def __init__(self, host: Path, inventory: Inventory, timeout_seconds: float) -> None:
+    def __init__(self, host: Path, inventory: Inventory, state_dir: Path, timeout_seconds: float) -> None:
         # GPUs that someone is working on. They are not opened, and their absence is no incident.
         self.resting: frozenset[str] = frozenset()
         # Why NVIDIA's driver must be left alone altogether, if it must.
@@ -27,7 +27,7 @@ class Survey:
         self._host = host
         self._inventory = inventory
         self._probe = Probe(host, timeout_seconds)
-        self._toolkit = Toolkit(host, timeout_seconds)
+        self._toolkit = Toolkit(host, state_dir / "nvidia-cdi" / f"{inventory.boot_id}.json", timeout_seconds)
         self._turn = asyncio.Lock()
         self._setting: object = None
         self._doubted: set[str] = set()
@@ -41,7 +41,7 @@ class Survey:
             await self._probe.close()
 
     async def refresh(self, checking: Collection[str] = ()) -> None:
-        """Reads the GPUs. While some rest, only those in `checking` and those never yet described are read."""
+        """Reads the GPUs. Of those that rest, only the ones in `checking` are read."""
         async with self._turn:
             devices = await asyncio.to_thread(pci.scan, self._host)
             driver = find_driver(self._host)
@@ -51,7 +51,8 @@ class Survey:
                 await self._probe.close()
             self._inventory.take_scan(devices)
             cards = self._inventory.cards
-            readings = await self._read([card for card in cards.values() if self._is_due(card, checking)])
+            untouchable = self.resting - set(checking)
+            readings = await self._read([card for address, card in cards.items() if address not in untouchable])
             for address in set(self._probe.listed) - cards.keys():
                 cards[address] = Card(PciDevice(address, Vendor.NVIDIA, "", "nvidia"), on_bus=False)
                 readings[address] = _OFF_THE_BUS
@@ -59,17 +60,13 @@ class Survey:
             nvidia = [card for card in cards.values() if card.device.vendor is Vendor.NVIDIA]
             units = {unit: card.latest.device_files[0] for card in nvidia if card.latest.traits for unit in card.units}
             if driver and units:
-                await self._toolkit.refresh(driver, units, may_generate=not self.resting - set(checking))
+                await self._toolkit.refresh(driver, units, may_generate=not untouchable)
             self._inventory.spec_problem = self._toolkit.problem
             for card in cards.values():
                 card.offers = card.make_offers(self._inventory.node, self._toolkit.spec)
             self._inventory.changed()
             if self.resting or newly_doubted or (nvidia and not units):
                 await self._probe.close()
-
-    def _is_due(self, card: Card, checking: Collection[str]) -> bool:
-        address = card.device.address
-        return not self.resting or address in checking or not (address in self.resting or card.described.traits)
 
     async def _read(self, cards: list[Card]) -> dict[str, Reading]:
         readings = {card.device.address: self._without_driver(card) for card in cards}

@@ -1,6 +1,6 @@
 """Sums up a whole kernel log as incidents."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 
@@ -41,12 +41,12 @@ def diagnose(lines: Iterable[str], catalogue: Catalogue) -> Diagnosis:
             if isinstance(event, Fault):
                 tally.count(event)
             elif isinstance(event, Recovery):
-                tally.cure(event.cures, event.pci)
+                tally.cure(event.ends)
             else:
                 tally.identify(event.pci, event.uuid)
         if parser.boots != boots:
             boots = parser.boots
-            tally.cure(Action.REBOOT)
+            tally.cure(lambda _pci, _source, _code, action: action is not Action.REPLACE)
     return Diagnosis(tally.incidents(), tally.left_out, parser.quotations)
 
 
@@ -77,10 +77,9 @@ class _Tally:
         else:
             self.left_out += 1
 
-    def cure(self, cures: Action, pci: str | None = None) -> None:
+    def cure(self, ends: Callable[[str, str, str, Action], bool]) -> None:
         for incident in self._incidents.values():
-            if not incident.recovered and pci in (None, incident.pci):
-                incident.recovered = incident.action.severity <= cures.severity
+            incident.recovered |= ends(incident.pci, incident.source, incident.code, incident.action)
 
     def identify(self, pci: str, uuid: str) -> None:
         if pci in self._uuids or len(self._uuids) < INCIDENT_LIMIT:

@@ -26,6 +26,10 @@ class Recovery(Struct, frozen=True):
     cures: Action
     message: str
 
+    def ends(self, pci: str, source: str, code: str, action: Action) -> bool:
+        withdrawn = (source, code) == (self.source, self.code)
+        return pci == self.pci and (withdrawn or action.severity <= self.cures.severity)
+
 
 class Identity(Struct, frozen=True):
     pci: str

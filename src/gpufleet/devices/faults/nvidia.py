@@ -54,8 +54,9 @@ def _read_xid(pci: str, code: int, text: str, message: str) -> Sighting | Recove
     if code == _RECOVERY_ACTION_CHANGED and (found := _NEW_RECOVERY_ACTION.search(text)):
         wanted = int(found[1], 16)
         if wanted == 0:
-            # The same value would say so if the GPU still needed a reset or a reboot.
-            return Recovery(pci, "xid", str(code), Action.REBOOT, message)
+            # A wish for a reset or reboot ends only with one. A wish to drain peer traffic ends without either.
+            cures = Action.NONE if " from 0x3 " in found[0] else Action.REBOOT
+            return Recovery(pci, "xid", str(code), cures, message)
         verdict = _RECOVERY_ACTIONS.get(wanted)
     elif code in _NVLINK_CODES and (found := _NVLINK_VERDICT.match(text)):
         verdict = found[1].lower()

@@ -1,6 +1,8 @@
 """What a container needs for an NVIDIA GPU, as the NVIDIA Container Toolkit describes it in a CDI spec."""
 
 import asyncio
+import contextlib
+import shutil
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,7 +18,13 @@ Edits = dict[str, list[Any]]
 _HOST_SPECS = ("run/cdi/nvidia.yaml", "run/cdi/nvidia.json", "etc/cdi/nvidia.yaml", "etc/cdi/nvidia.json")
 # The operand's nvidia-ctk is a script that works only in the host's own root; the program is beside it.
 _PROGRAMS = ("usr/local/nvidia/toolkit/nvidia-ctk.real", "usr/local/nvidia/toolkit/nvidia-ctk", "usr/bin/nvidia-ctk")
+# CUDA needs it, and the toolkit leaves it out until its module has been loaded.
+_CUDA_DEVICE = "/dev/nvidia-uvm"
 RETRY_SECONDS = 60
+
+
+def _device_files(edits: Edits) -> list[str]:
+    return [node.get("path") for node in edits.get("deviceNodes", ())]
 
 
 class _SpecDevice(msgspec.Struct, rename="camel"):
@@ -34,7 +42,8 @@ class Spec(msgspec.Struct, rename="camel"):
         libraries = (str(mount.get("hostPath")) for mount in self.container_edits.get("mounts", ()))
         if (
             edits
-            and any(node.get("path") == device_file for node in edits.get("deviceNodes", ()))
+            and device_file in _device_files(edits)
+            and _CUDA_DEVICE in _device_files(self.container_edits)
             and any(library.endswith(f".so.{driver_version}") for library in libraries)
         ):
             return edits
@@ -42,10 +51,16 @@ class Spec(msgspec.Struct, rename="camel"):
 
 
 class Toolkit:
-    """Keeps `spec` current: the host's own if that covers the devices, or else one from running nvidia-ctk."""
+    """Keeps `spec` current: the host's own if that covers the devices, or else one from running nvidia-ctk.
 
-    def __init__(self, host: Path, timeout_seconds: float) -> None:
+    A generated spec is kept in `saved`, a file for this boot, since under a hold it could not be made again.
+    """
+
+    def __init__(self, host: Path, saved: Path, timeout_seconds: float) -> None:
         self.spec = Spec()
+        with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
+            self.spec = msgspec.json.decode(saved.read_bytes(), type=Spec)
+        self._saved = saved
         self.problem = ""
         self._host = host
         self._timeout_seconds = timeout_seconds
@@ -80,7 +95,8 @@ class Toolkit:
                     problems.append(f"nvidia-ctk failed: {str(error) or 'it did not finish in time'}")
         # A lost GPU can make nvidia-ctk fail, and the others must not lose their spec over that.
         self.spec = max([*specs, self.spec], key=covered)
-        self.problem = "" if covered(self.spec) == len(devices) else "; ".join(problems) or "the spec is out of date"
+        problem = "; ".join(problems) or f"the toolkit's is out of date, or lacks {_CUDA_DEVICE}"
+        self.problem = problem if covered(self.spec) < len(devices) else ""
 
     async def _generate(self, program: Path, driver: Driver) -> Spec:
         device_root = driver.root if (driver.root / "dev/nvidiactl").exists() else self._host
@@ -106,4 +122,7 @@ class Toolkit:
                 # The toolkit saw the host below our mount of it; the container runtime sees it at /.
                 if (path := Path(item.get("hostPath", ""))).is_relative_to(self._host):
                     item["hostPath"] = str("/" / path.relative_to(self._host))
+        shutil.rmtree(self._saved.parent, ignore_errors=True)
+        self._saved.parent.mkdir(parents=True)
+        self._saved.write_bytes(msgspec.json.encode(spec))
         return spec

@@ -93,7 +93,7 @@ def _cdi_ids(pod: Pod, container: ContainerSpec, devices: dict[str, list[Any]]) 
         cdi_id
         for alias, request in uses
         for device in devices.get(alias, [])
-        if not request or not device.request_names or request in (name.split("/")[0] for name in device.request_names)
+        if not request or not device.request_names or request in device.request_names
         for cdi_id in device.cdi_device_ids
     )
     return list(dict.fromkeys(ids))

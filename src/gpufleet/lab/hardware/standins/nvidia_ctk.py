@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import os
+import tempfile
 from pathlib import Path
 
 from gpufleet.lab.hardware import nvidia_files, state
@@ -16,5 +18,8 @@ def main(machine: Machine, arguments: list[str]) -> int:
     parser.add_argument("--driver-root", type=Path, default=Path("/"))
     for option in ("--dev-root", "--device-name-strategy", "--nvidia-cdi-hook-path"):
         parser.add_argument(option)
-    print(json.dumps(nvidia_files.cdi_spec(parser.parse_args(arguments).driver_root, state.load(machine.root))))
+    spec = nvidia_files.cdi_spec(parser.parse_args(arguments).driver_root, state.load(machine.root))
+    # The real one fails where it cannot write a temporary file, and looks in no other place.
+    with tempfile.TemporaryFile(dir=os.environ.get("TMPDIR", "/tmp")):
+        print(json.dumps(spec))
     return 0
