@@ -17,6 +17,7 @@ _SXID = re.compile(
 
 # The process name comes before the driver's text and may hold anything, so these three read from the line's end.
 _NVLINK_VERDICT = re.compile(r".*\b(Fatal|Nonfatal) +XC\d")
+_WAS_DRAINING = re.compile(r" from 0x3 \([^()]*\)$")
 _NEW_RECOVERY_ACTION = re.compile(r" to 0x([0-9a-fA-F]+) \([^()]*\)\.?$")
 _CAUSE = re.compile(r" caused by previous Xid ([0-9]{1,6})$")
 
@@ -55,7 +56,7 @@ def _read_xid(pci: str, code: int, text: str, message: str) -> Sighting | Recove
         wanted = int(found[1], 16)
         if wanted == 0:
             # A wish for a reset or reboot ends only with one. A wish to drain peer traffic ends without either.
-            cures = Action.NONE if " from 0x3 " in found[0] else Action.REBOOT
+            cures = Action.NONE if _WAS_DRAINING.search(text, 0, found.start()) else Action.REBOOT
             return Recovery(pci, "xid", str(code), cures, message)
         verdict = _RECOVERY_ACTIONS.get(wanted)
     elif code in _NVLINK_CODES and (found := _NVLINK_VERDICT.match(text)):
