@@ -2,6 +2,7 @@
 
 import json
 import signal
+from pathlib import Path
 
 import pytest
 from aiohttp import web
@@ -65,3 +66,14 @@ async def test_a_bad_start_gives_one_message(client, control_plane, short_path, 
         assert await rig.exited() == status
         assert cause in rig.log.splitlines()[-1]
         assert "Traceback" not in rig.log
+
+
+async def test_a_hung_driver_does_not_delay_the_stop(client, control_plane, short_path):
+    async with Rig(client, control_plane.kubeconfig, short_path, ["h100"]) as rig:
+        await rig.start("--vendor-timeout-seconds=3600")
+        [probe] = rig.children()
+        rig.machine.fault(0, "hang")
+        await eventually(lambda: "hangs" in rig.log)
+        rig.process.send_signal(signal.SIGTERM)
+        assert await rig.exited() == 0
+        assert not Path(f"/proc/{probe}").exists()

@@ -63,7 +63,8 @@ async def run_node(process: Process, options: NodeOptions) -> None:
     except OSError as error:
         raise FleetError(f"cannot use {error.filename}: {error.strerror}") from None
     nodes.subscribe(agent.node_changed)
-    await agent.run()
+    # As one task among the others it is cancelled together with them, so a hung driver cannot delay the stop.
+    process.spawn(agent.run())
 
 
 class Agent:

@@ -134,6 +134,7 @@ class Library:
     def _nvmlDeviceGetFieldValues(self, handle: Any, _: object, output: Any) -> None:
         card, _ = self._resolve(handle)
         if "hang" in card.faults:
+            print(f"the stand-in NVML hangs on {card.pci}", flush=True)
             threading.Event().wait()
         for field in output._obj:
             if field.fieldId == pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION:
