@@ -7,8 +7,9 @@ import pytest
 
 from gpufleet.api.core import Node, Pod
 from gpufleet.api.fleetpolicy import Breaker, BreakerStatus, FleetPolicySpec
-from gpufleet.api.gpunode import GPUNode
+from gpufleet.api.gpunode import GPUNode, Holder, HoldReport
 from gpufleet.api.nodehold import NodeHold, Scope
+from gpufleet.api.resource import VendorSlice
 from gpufleet.holds.breaker import Faults, latest_fault
 from gpufleet.holds.budget import Budget, Ticket
 from gpufleet.holds.decision import decide
@@ -138,3 +139,34 @@ def test_a_second_hold_spares_the_tools_of_the_one_at_work():
     second = typed(NodeHold, objects.hold("second", "n", "Node"))
     assert list(decide([working, second], view(tool, plain), None, lambda hold: True).evict) == ["plain"]
     assert list(decide([second], view(tool, plain), None, lambda hold: True).evict) == ["plain", "tool"]
+
+
+@pytest.mark.parametrize("gpu_node", [None, typed(GPUNode, {"metadata": {"name": "n"}})], ids=["deleted", "just made"])
+def test_a_drain_of_some_gpus_waits_while_the_inventory_is_away_and_never_widens(gpu_node):
+    draining = {"status": {"phase": "Draining", "scope": "Devices"}}
+    hold = typed(NodeHold, objects.hold("h", "n", "Devices", [0]) | draining)
+    seen = view(typed(Pod, objects.pod("neighbour", "n", limits={"nvidia.com/gpu": "1"})))
+    seen.gpu_node = gpu_node
+    decision = decide([hold], seen, None, lambda hold: True)
+    (verdict,) = decision.verdicts
+    assert (verdict.phase, verdict.scope, decision.evict) == ("Draining", "Devices", {})
+    assert [each.reason for each in verdict.blockers] == ["NotWithdrawn"]
+
+
+@pytest.mark.parametrize(("has_slice", "scope"), [(True, "Devices"), (False, "GPUs")])
+def test_an_owners_taint_rules_keep_a_hold_narrow_under_a_vendors_dra_driver(has_slice, scope):
+    hold = typed(NodeHold, objects.hold("h", "n", "Devices", [0], fencedByOwner=True))
+    seen = view(allocating=False)
+    seen.slices = [typed(VendorSlice, objects.vendor_slice("n"))] * has_slice
+    assert decide([hold], seen, None, lambda hold: True).verdicts[0].scope == scope
+
+
+@pytest.mark.parametrize(("reboots", "reasons"), [(False, ["CannotEvict", "HasGPUOpen"]), (True, ["Closing"])])
+def test_what_a_reboot_ends_does_not_block_it(reboots, reasons):
+    hold = typed(NodeHold, objects.hold("h", "n", "Node", reboots=reboots))
+    monitor = typed(Pod, objects.pod("monitor", "n", owner="DaemonSet"))
+    monitor.metadata.uid = "monitor"
+    seen, pci = view(monitor), objects.PCI[0]
+    holders = (Holder(1, "nv-fabricmanager", pci), Holder(2, "gpufleet-probe", pci, pod_uid="monitor"))
+    seen.gpu_node.status.holds = (HoldReport("", "h", handles_closed=False, holders=holders),)
+    assert [each.reason for each in decide([hold], seen, None, lambda hold: True).verdicts[0].blockers] == reasons

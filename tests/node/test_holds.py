@@ -9,9 +9,7 @@ POD_UID = "0b5f2c1e-7c1d-4f3a-9e55-3d1c2b4a5f60"
 
 
 async def hold_gpu(rig, index, phase):
-    """Holds the whole node if `index` is None."""
-    scope = {"scope": "Node"} if index is None else {"scope": "Devices", "devices": [rig.pci(index)]}
-    spec = {"node": rig.name, "owner": "tests"} | scope
+    spec = {"node": rig.name, "owner": "tests", "scope": "Devices", "devices": [rig.pci(index)]}
     manifest = {
         "apiVersion": NodeHold.KIND.api_version,
         "kind": "NodeHold",
@@ -131,13 +129,6 @@ async def test_neighbours_are_still_watched_and_keep_a_generated_spec_through_a_
     with rig.machine.editing() as state:
         state.cards[2].on_bus = False
     await rig.offers(3)
-
-
-async def test_a_stuck_probe_does_not_block_a_hold_on_the_whole_node(rig):
-    open_in_process(rig, 100, "gpufleet-probe", "/dev/nvidia1", "/ours")
-    open_in_process(rig, 200, "nvtop", "/dev/nvidia1", "/user.slice")
-    await hold_gpu(rig, None, "Draining")
-    assert [each.command for each in (await rig.status()).holds[0].holders] == ["nvtop"]
 
 
 async def test_a_check_clears_need_of_replacement_only_after_a_reboot_without_it(rig):

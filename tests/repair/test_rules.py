@@ -9,9 +9,12 @@ from gpufleet.api.gpunode import CheckResult, HoldReport
 from gpufleet.api.nodehold import NodeHold
 from gpufleet.api.recoveryplan import Need, Remedy
 from gpufleet.api.repair import Fault, RepairApproval, RepairPhase, Step
-from gpufleet.repair.case import Case
+from gpufleet.repair.case import OURS, Case
+from gpufleet.repair.hold import manifest as hold_manifest
 from gpufleet.repair.progress import Progress
+from gpufleet.repair.release import changes
 from gpufleet.repair.rules import decide
+from gpufleet.rollout.jobs import RECORD_FINALIZER
 from tests.repair.builders import (
     EVERYTHING,
     NOW,
@@ -199,3 +202,60 @@ def test_a_quick_step_is_not_written_and_a_slow_one_is_with_its_true_start():
         status = status_of(progress.recall(stored), view(incident(), now=now))
         assert (status.step, status.since) == (Step.QUEUE, NOW)
         assert progress.write_at(stored, status, now) == NOW + timedelta(seconds=30)
+
+
+def test_anothers_check_is_no_sign_that_the_action_has_ended():
+    running = ran()
+    running["pods"][0].status.phase = "Running"
+    held = hold(checking=True)
+    held.spec.check.id = "by-hand"
+    assert status_of(at_work(), view(incident(), holds=[held], **running)).step is Step.ACTION
+
+
+@pytest.mark.parametrize("action", ["reset", "reboot"])
+def test_a_pod_that_the_kubelet_refused_costs_no_attempt(action):
+    refused = ran(1)
+    refused["pods"][0].status.container_statuses = ()
+    refused["pods"][0].status.message = "Pod was rejected: Node didn't have enough resource: pods"
+    status = status_of(at_work(action), view(incident(), holds=[hold()], **refused))
+    assert (status.made, status.step) == ([], Step.RETRY)
+
+
+def test_a_new_approval_replaces_an_attempt_that_is_stuck_and_skips_the_pause():
+    approval = RepairApproval("now", Remedy.REBOOT)
+    stuck = at_work()
+    stuck.spec.approval = approval
+    assert status_of(stuck, view(incident())).attempt.action == "reboot"
+    pause = {"step": Step.RETRY, "since": NOW, "deadline": NOW + timedelta(hours=1)}
+    paused = repair(attempts=(attempt("reset", "Abandoned"),), **pause)
+    assert status_of(paused, view(incident())).attempt is None
+    paused.spec.approval = approval
+    assert status_of(paused, view(incident())).attempt.action == "reboot"
+
+
+@pytest.mark.parametrize(
+    ("action", "hive", "allocator", "scope", "protected"),
+    [
+        ("reset", False, "gpufleet", "Devices", False),
+        ("reset", True, "gpufleet", "GPUs", True),
+        ("reset", False, "vendor", "Devices", True),
+        ("reboot", False, "gpufleet", "Node", True),
+    ],
+)
+def test_the_hold_covers_all_that_the_action_disturbs(action, hive, allocator, scope, protected):
+    card = gpu(vendor="amd")
+    card.resets_with_others = hive
+    subject = at_work(action)
+    made = hold_manifest(Case(subject, view(incident(), gpus=[card], allocator=allocator)), subject.status.attempt)
+    assert (made["spec"]["scope"], "finalizers" in made["metadata"]) == (scope, protected)
+    assert made["spec"].get("reboots", False) == (action == "reboot")
+
+
+def test_what_a_deleted_repair_left_without_an_owner_is_released_once_its_job_ends():
+    left = ran() | {"holds": [hold()]}
+    for each in (*left["jobs"], *left["holds"]):
+        each.metadata.owner_references, each.metadata.labels = (), OURS
+    left["jobs"][0].metadata.finalizers = (RECORD_FINALIZER,)
+    assert changes(view(**left)) == ([], left["holds"], left["jobs"])
+    left["pods"][0].status.phase = "Running"
+    assert changes(view(**left)) == ([], [], [])

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from gpufleet.lab import programs
 from gpufleet.lab.hardware import recovery
 from gpufleet.lab.hardware.machine import Machine
 from tests.support import gpufleet
@@ -53,10 +54,26 @@ def test_an_amd_reset_uses_the_drivers_recovery(machine):
     assert (code, machine.actions(), machine.cards[1].faults) == (0, [f"reset {AMD}"], {})
 
 
-def test_an_amd_reset_without_debugfs_resets_the_pci_function(machine):
+def test_an_amd_reset_without_debugfs_says_what_is_missing(machine):
     shutil.rmtree(machine.root / "sys/kernel/debug")
-    assert act(machine, "reset-amd", f"--pci={AMD}")[0] == 0
-    assert (machine.root / f"sys/bus/pci/devices/{AMD}/reset").read_text() == "1"
+    code, log = act(machine, "reset-amd", f"--pci={AMD}")
+    assert code == 1 and "mount it at /sys/kernel/debug" in log
+
+
+def test_nvidia_smi_never_gets_the_hosts_c_library_with_our_loader(machine):
+    (machine.root / "usr/lib64/libc.so.6").write_text("of another release")
+    assert act(machine, "reset-nvidia", f"--pci={NVIDIA}")[0] == 0
+    assert machine.actions() == [f"reset {NVIDIA}"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.geteuid() != 0, reason="chroot needs root")
+def test_in_a_whole_system_nvidia_smi_runs_inside_it(machine):
+    (machine.root / "bin").mkdir()
+    shutil.copy(programs.path("busybox"), machine.root / "bin/sh")
+    (machine.root / "usr/bin/nvidia-smi").write_text('#!/bin/sh\necho "$*" >> /var/lab/asked\n')
+    assert act(machine, "reset-nvidia", f"--pci={NVIDIA}")[0] == 0
+    assert (machine.root / "var/lab/asked").read_text().splitlines()[-1] == f"--gpu-reset -i {NVIDIA}"
 
 
 @pytest.mark.parametrize("arguments", [["reboot"], ["reset-nvidia", f"--pci={NVIDIA}"]])

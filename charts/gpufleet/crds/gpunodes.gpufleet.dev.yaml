@@ -143,6 +143,9 @@ spec:
                       items:
                         type: string
                       description: Its own device files in this boot.
+                    resetsWithOthers:
+                      type: boolean
+                      description: Whether its reset also resets others, as in an AMD XGMI hive.
                     partitions:
                       type: array
                       items:

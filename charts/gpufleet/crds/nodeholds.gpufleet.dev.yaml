@@ -124,6 +124,12 @@ spec:
                     description: 'How long they may take to answer. Default: 120.'
                 required:
                 - id
+              fencedByOwner:
+                type: boolean
+                description: 'For scope Devices: the owner''s DeviceTaintRules withdraw them from a vendor''s DRA driver.'
+              reboots:
+                type: boolean
+                description: 'For scope Node: the owner will reboot it, so host processes and DaemonSets do not block.'
             required:
             - node
             - owner
@@ -147,6 +153,9 @@ spec:
             - rule: '!has(self.check) || self.scope != ''Close'''
               message: is not allowed for scope Close, which holds no GPU
               fieldPath: .check
+            - rule: '!has(self.reboots) || !self.reboots || self.scope == ''Node'''
+              message: needs scope Node
+              fieldPath: .reboots
           status:
             type: object
             properties:

@@ -54,6 +54,7 @@ class GPU(Model):
     driver: Annotated[str, doc("The kernel driver that is bound to it.")] = ""
     driver_version: Annotated[str, doc("That driver's version, as the vendor writes it.")] = ""
     device_files: Annotated[tuple[str, ...], doc("Its own device files in this boot.")] = ()
+    resets_with_others: Annotated[bool, doc("Whether its reset also resets others, as in an AMD XGMI hive.")] = False
     partitions: Annotated[tuple[Partition, ...], doc("Its MIG devices, which are handed out in its place.")] = ()
 
     def suffers(self, incident: Incident) -> bool:

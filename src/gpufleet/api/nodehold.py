@@ -9,6 +9,8 @@ from gpufleet.api.gpunode import GPU
 from gpufleet.api.meta import Conditions, Kind, Manifest, Model, Object, Time, doc
 from gpufleet.api.names import API_VERSION
 
+MAX_CHECK_SECONDS = 3600
+
 
 class Scope(StrEnum):
     CLOSE = "Close"
@@ -46,7 +48,7 @@ class Check(Model):
     after: Annotated[Treatment, doc("What was done, and ended without error.")] = Treatment.NONE
     since: Annotated[Time | None, doc("When that ended, by the node's clock. Later faults fail the check.")] = None
     settle_seconds: Annotated[int, doc("How long the GPUs must stay well.", ge=0, le=3600)] = 5
-    timeout_seconds: Annotated[int, doc("How long they may take to answer.", ge=1, le=3600)] = 120
+    timeout_seconds: Annotated[int, doc("How long they may take to answer.", ge=1, le=MAX_CHECK_SECONDS)] = 120
 
 
 def _immutable(name: str) -> Manifest:
@@ -75,6 +77,11 @@ class NodeHoldSpec(Model):
             "message": "is not allowed for scope Close, which holds no GPU",
             "fieldPath": ".check",
         },
+        {
+            "rule": "!has(self.reboots) || !self.reboots || self.scope == 'Node'",
+            "message": "needs scope Node",
+            "fieldPath": ".reboots",
+        },
     )
     node: Annotated[str, doc("The node's name.", max_length=253, pattern=_NODE_NAME)]
     owner: Annotated[str, doc("Who asks. Owners of one priority take turns.", min_length=1, max_length=320)]
@@ -88,6 +95,12 @@ class NodeHoldSpec(Model):
         int, doc("How long it may be Queued, and then Draining, before it is Overdue.", ge=1, le=2592000)
     ] = 1800
     check: Check | None = None
+    fenced_by_owner: Annotated[
+        bool, doc("For scope Devices: the owner's DeviceTaintRules withdraw them from a vendor's DRA driver.")
+    ] = False
+    reboots: Annotated[
+        bool, doc("For scope Node: the owner will reboot it, so host processes and DaemonSets do not block.")
+    ] = False
 
 
 class Blocker(Model):

@@ -53,7 +53,7 @@ def _approvable(repair: "GPURepair", asked: "Remedy | None") -> "Remedy":
     status = repair.status
     if repair.finished:
         raise FleetError(f"{repair.name} is over: {status.phase}")
-    if status.attempt:
+    if status.attempt and asked in (None, status.attempt.action):
         raise FleetError(f"{repair.name} needs no approval: its {status.attempt.action} is under way")
     if asked and not asked.suits(repair.spec.vendor):
         raise InputError(f"--action {asked} is not for {repair.spec.vendor} GPUs")

@@ -36,6 +36,7 @@ def read(host: Path, device: PciDevice) -> Reading:
         model=model,
         serial=read_attribute(directory / "serial_number"),
         device_files=files,
+        resets_with_others=(directory / "xgmi_hive_info").exists(),
         obstacle=_obstacle(host, compute),
     )
 

@@ -16,9 +16,6 @@ from gpufleet.devices.nvidia.driver import find_driver
 from gpufleet.devices.pci import PciDevice
 from gpufleet.devices.reading import Reading
 
-# Its name in the process table.
-COMMAND = "gpufleet-probe"
-
 
 class Question(msgspec.Struct):
     device: PciDevice
@@ -55,7 +52,7 @@ def answer(host: Path, question: Question) -> Answer:
 
 
 def main(host: Path) -> None:
-    Path("/proc/self/comm").write_text(COMMAND)
+    Path("/proc/self/comm").write_text("gpufleet-probe")
     # A vendor's library may print, so answers get a descriptor of their own.
     with os.fdopen(os.dup(1), "wb") as answers:
         os.dup2(2, 1)

@@ -37,4 +37,5 @@ class Reading(Struct, frozen=True, kw_only=True):
     model: str = ""
     serial: str = ""
     device_files: tuple[str, ...] = ()
+    resets_with_others: bool = False
     mig_devices: tuple[MigDevice, ...] = ()

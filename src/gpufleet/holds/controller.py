@@ -221,6 +221,8 @@ class Ledger:
         memory.charges_sent = dict(memory.charges_sent.items() & versions)
         # A hold that was deleted during this pass still has its marks on the node, so the verdicts count too.
         charged = any(each.charged for each in decision.verdicts) or any(each.status.charged for each in live(holds))
-        self._budget.settle(name, charged=charged or bool(memory.charges_sent), waiting=decision.waits_for_budget)
+        # A node that has left the cluster is no longer one of those of which the budget is a share.
+        charged = (charged or bool(memory.charges_sent)) and self._fleet.nodes.get(name) is not None
+        self._budget.settle(name, charged=charged, waiting=decision.waits_for_budget)
         if not holds:
             del self._memory[name]

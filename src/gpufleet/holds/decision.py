@@ -9,7 +9,7 @@ from gpufleet.api.names import HELD_TAINT
 from gpufleet.api.nodehold import Blocker, HoldPhase, NodeHold, Scope
 from gpufleet.holds.budget import Ticket
 from gpufleet.holds.drain import Drain, plan_drain
-from gpufleet.holds.scope import NodeView, closes_working_gpu, scope_in_force, unknown_devices
+from gpufleet.holds.scope import NodeView, can_withdraw, closes_working_gpu, scope_in_force, unknown_devices
 
 _NO_BUDGET = Blocker(
     "FleetPolicy",
@@ -116,6 +116,10 @@ def _advance(
         verdict.blockers = [Blocker("GPU", name, "NoSuchGPU", message) for name in unknown]
         return False
     scope, widened = scope_in_force(hold, view)
+    if scope is Scope.DEVICES and not can_withdraw(hold, view):
+        message = "nothing withdraws these GPUs any more. If that lasts, release the hold and ask again"
+        verdict.blockers = [Blocker("Node", view.node.name, "NotWithdrawn", message)]
+        return False
     drain = plan_drain(hold, scope, view)
     costs = drain.evicts or closes_working_gpu(hold, scope, view)
     # The node stands in line with the ticket of its most urgent hold.
@@ -138,8 +142,10 @@ def _confirmations(verdict: Verdict, view: NodeView) -> list[Blocker]:
     """Ready rests on what is observed: the taint on the node, and the node's own word that the GPUs are let go."""
     name = view.node.name
     if verdict.scope is not Scope.CLOSE and view.gpu_node:
-        report = view.report(verdict.hold)
-        if not (report and report.handles_closed and report.widened == (verdict.scope is not verdict.hold.spec.scope)):
+        report, spec = view.report(verdict.hold), verdict.hold.spec
+        # A probe that is stuck in the driver never lets go, and must not block the reboot that would free it.
+        let_go = report and (report.handles_closed or spec.reboots)
+        if not (report and let_go and report.widened == (verdict.scope is not spec.scope)):
             message = "gpufleet's pod on the node must report the GPUs let go. If it is gone for good, delete this"
             return [Blocker("GPUNode", name, "AwaitingNode", message)]
     if verdict.scope is not Scope.DEVICES and not any(each.key == HELD_TAINT for each in view.node.spec.taints):

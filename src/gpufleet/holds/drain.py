@@ -30,6 +30,10 @@ def plan_drain(hold: NodeHold, scope: Scope, view: NodeView) -> Drain:
     if scope is Scope.CLOSE or view.occupants is None:
         return Drain()
     usage = find_usage(view.occupants, view.targets(hold) if scope is Scope.DEVICES else None, view.report(hold))
+    if hold.spec.reboots:
+        # Such as NVIDIA's fabric manager, which has every GPU open for as long as the node runs.
+        pinned = {pod.metadata.uid for pod in view.occupants.pods if is_pinned(pod)}
+        usage = Usage({uid: use for uid, use in usage.pods.items() if uid not in pinned}, usage.claims, [])
     drain = Drain(pause_now=operands.switches(view.node, operands.RUNNING) & operands.MONITORS)
     leaving: list[tuple[Pod, str]] = []
     plugins: list[tuple[Pod, str]] = []

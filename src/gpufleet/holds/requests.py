@@ -98,6 +98,8 @@ async def holds_named(client: Client, name: str) -> list[NodeHold]:
 
 async def check_gpus(client: Client, hold: NodeHold, after: Treatment, seconds: float) -> CheckResult:
     """Asks the node to judge the held GPUs, and waits for its answer."""
+    if hold.metadata.owner_references:
+        raise FleetError(f"{hold.name} belongs to {hold.spec.owner}, which may be at work and does its own check")
     if not hold.ready:
         raise FleetError(f"{hold.name} is not Ready, so its GPUs cannot be checked yet")
     if await client.get(GPUNode, hold.spec.node) is None:

@@ -31,6 +31,10 @@ class NodeView:
     def cards(self) -> list[Card]:
         return cards_of(self.gpu_node, self.slices)
 
+    @property
+    def allocating(self) -> bool:
+        return self.gpu_node is not None and is_true(self.gpu_node.status.conditions, "Allocating")
+
     def targets(self, hold: NodeHold) -> list[Card]:
         return [card for card in self.cards if not card.names.isdisjoint(hold.spec.devices)]
 
@@ -54,14 +58,21 @@ def scope_in_force(hold: NodeHold, view: NodeView) -> tuple[Scope, str]:
     return Scope.GPUS if why else Scope.DEVICES, why
 
 
-def _why_widen(hold: NodeHold, view: NodeView) -> str:
-    if view.gpu_node and is_true(view.gpu_node.status.conditions, "Allocating"):
-        return ""
+def can_withdraw(hold: NodeHold, view: NodeView) -> bool:
+    """Whether the node's allocator keeps new work off just these GPUs."""
+    if view.allocating:
+        return True
     targets = view.targets(hold)
-    if not targets or has_device_plugin(view.node) or not all(card.fenced_by_vendor for card in targets):
-        return "gpufleet does not hand out this node's GPUs, so it cannot withdraw only some"
-    if view.occupants:
-        users = find_usage(view.occupants, targets, view.report(hold)).pods
+    fenced = (card.fenced_by_vendor or (hold.spec.fenced_by_owner and card.vendor_taints) for card in targets)
+    return bool(targets) and all(fenced) and not has_device_plugin(view.node)
+
+
+def _why_widen(hold: NodeHold, view: NodeView) -> str:
+    if not can_withdraw(hold, view):
+        # A GPUNode or a slice may be gone for a moment, and that must not cost the neighbours their pods.
+        return "" if hold.admitted else "gpufleet does not hand out this node's GPUs, so it cannot withdraw only some"
+    if view.occupants and not view.allocating:
+        users = find_usage(view.occupants, view.targets(hold), view.report(hold)).pods
         for pod in view.occupants.pods:
             if pod.metadata.uid in users and operands.switch_of(pod) and operands.is_kubelet_plugin(pod):
                 return f"{pod.key} must stop, and it serves all of this node's GPUs"

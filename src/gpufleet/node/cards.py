@@ -41,7 +41,10 @@ class Card:
 
     @classmethod
     def remembered(cls, gpu: GPU, node: str, *, same_boot: bool) -> "Card":
-        described = Reading(model=gpu.model, serial=gpu.serial, device_files=gpu.device_files if same_boot else ())
+        files = gpu.device_files if same_boot else ()
+        described = Reading(
+            model=gpu.model, serial=gpu.serial, device_files=files, resets_with_others=gpu.resets_with_others
+        )
         vendors_uuid = "" if gpu.uuid == made_up_uuid(node, gpu.pci) else gpu.uuid
         return cls(PciDevice(gpu.pci, gpu.vendor, gpu.device_id, gpu.driver), vendors_uuid, described=described)
 
@@ -74,6 +77,7 @@ class Card:
             driver=self.device.driver,
             driver_version=self.traits.versions.get("driverVersion", ""),
             device_files=self.described.device_files,
+            resets_with_others=self.described.resets_with_others,
             partitions=tuple(
                 Partition(each.uuid, each.profile, _mig_name(each.uuid)) for each in self.described.mig_devices
             ),

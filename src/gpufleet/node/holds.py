@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from gpufleet.api.gpunode import CheckResult, Holder, HoldReport
 from gpufleet.api.nodehold import HoldPhase, NodeHold, Scope
-from gpufleet.devices import probe_worker
 from gpufleet.devices.holders import find_holders
 from gpufleet.dra.checkpoint import Checkpoint
 from gpufleet.kube.controller import Controller
@@ -103,9 +102,6 @@ class HoldKeeper:
         }
         files = {file: pci for pci in addresses for file in self._inventory.cards[pci].described.device_files}
         holders = await asyncio.to_thread(find_holders, self._host, files)
-        if hold.scope is Scope.NODE:
-            # A probe that is stuck in the driver outlives SIGKILL, and must not block the reboot that would free it.
-            closed, holders = True, [each for each in holders if each.command != probe_worker.COMMAND]
         widened = hold.scope is not hold.spec.scope
         return HoldReport(
             hold.metadata.uid, hold.name, closed, tuple(sorted(claims)), _most_telling(holders), widened=widened

@@ -37,9 +37,11 @@ def start(case: Case, attempt: Attempt) -> Wait | End:
 
 def wait_for_action(case: Case, attempt: Attempt, job: Job) -> Wait | End | None:
     """None once the GPU is to be checked."""
+    result = case.view.result_of(job)
+    if result and result.refused:
+        return End(Outcome.ABANDONED, result.summary, pause_seconds=case.terms.timeouts.drain_seconds)
     if attempt.action is Remedy.REBOOT:
         return _wait_for_boot(case, attempt, job)
-    result = case.view.result_of(job)
     if not result:
         pods = case.view.pods_of(job)
         return Wait(Step.ACTION, f"{attempt.action} runs in Job {job.name}: {progress(pods)}", give_up_at(job, pods))

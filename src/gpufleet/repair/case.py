@@ -16,10 +16,12 @@ from gpufleet.api.recoveryplan import GPURecoveryPlan, GPURecoveryPlanSpec
 from gpufleet.api.repair import Fault, GPURepair, Outcome, Step
 from gpufleet.api.resource import DeviceTaintRule, VendorSlice
 from gpufleet.repair import triggers
-from gpufleet.rollout.jobs import JobSettings
+from gpufleet.rollout.jobs import ACTION_LABEL, JobSettings
 from gpufleet.rollout.result import Result, result_of
 
 FEATURE = "repair"
+# On all that a repair makes. Deleting a repair with --cascade=orphan strips their owner references.
+OURS = {ACTION_LABEL: FEATURE}
 
 
 @dataclass(frozen=True)
@@ -147,4 +149,4 @@ def owns(owner: Object, item: Object) -> bool:
 
 
 def belongs_to_a_repair(item: Object) -> bool:
-    return any(each.kind == GPURepair.KIND.name for each in item.metadata.owner_references)
+    return item.metadata.labels.get(ACTION_LABEL) == FEATURE

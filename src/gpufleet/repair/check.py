@@ -2,7 +2,7 @@
 
 from gpufleet.api.gpunode import CheckResult
 from gpufleet.api.health import Health
-from gpufleet.api.nodehold import Check, NodeHold, Scope, Treatment
+from gpufleet.api.nodehold import MAX_CHECK_SECONDS, Check, NodeHold, Scope, Treatment
 from gpufleet.api.recoveryplan import Remedy
 from gpufleet.api.repair import Attempt, Outcome, Step
 from gpufleet.repair import triggers
@@ -12,33 +12,42 @@ from gpufleet.repair.case import Case, End, Wait
 ANSWER_SECONDS = 30
 
 
-def check(case: Case, attempt: Attempt) -> Wait | End:
+def is_asked(hold: NodeHold) -> bool:
+    return hold.spec.check is not None and hold.spec.check.id == hold.name
+
+
+def _patience(case: Case, attempt: Attempt) -> int:
+    """After a reboot, a driver that runs in a container may need many minutes to build and load."""
     timeouts = case.terms.timeouts
-    deadline = case.deadline(Step.CHECK, timeouts.check_seconds + timeouts.settle_seconds + ANSWER_SECONDS)
+    for_the_driver = timeouts.reboot_seconds // 2 if attempt.action is Remedy.REBOOT else 0
+    return max(timeouts.check_seconds, min(for_the_driver, MAX_CHECK_SECONDS))
+
+
+def check(case: Case, attempt: Attempt) -> Wait | End:
+    deadline = case.deadline(Step.CHECK, _patience(case, attempt) + case.terms.timeouts.settle_seconds + ANSWER_SECONDS)
     hold = case.hold(attempt.name)
     answer = _answer(case, hold) if hold else None
     if hold and answer:
         if end := _verdict(case, hold, answer):
             return end
         lacking = f"the vendor's driver still sets {', '.join(each.title for each in case.faults)}"
-    elif hold and (hold.spec.check or hold.ready):
+    elif hold and (is_asked(hold) or hold.ready):
         lacking = "the node has not answered the check"
     else:
         lacking = f"NodeHold {attempt.name} is not Ready for the check"
     if case.view.now >= deadline:
         return End(Outcome.NOT_HEALED, lacking)
-    asked = _request(case, attempt) if hold and hold.ready and not hold.spec.check else None
+    asked = _request(case, attempt) if hold and hold.ready and not is_asked(hold) else None
     return Wait(Step.CHECK, f"after the {attempt.action}, {lacking}", deadline, check=asked)
 
 
 def _request(case: Case, attempt: Attempt) -> Check:
-    timeouts = case.terms.timeouts
     job = case.job(attempt.name)
     result = case.view.result_of(job) if job else None
     after, since = Treatment.NONE, None
     if result and result.succeeded and case.view.boot_id == attempt.boot_id:
         after, since = Treatment.REFLASH if attempt.action is Remedy.REFLASH else Treatment.RESET, result.ended_at
-    return Check(attempt.name, after, since, timeouts.settle_seconds, timeouts.check_seconds)
+    return Check(attempt.name, after, since, case.terms.timeouts.settle_seconds, _patience(case, attempt))
 
 
 def _answer(case: Case, hold: NodeHold) -> CheckResult | None:

@@ -13,7 +13,7 @@ from prometheus_client import Counter, Gauge
 from gpufleet.api.batch import Job
 from gpufleet.api.meta import Manifest, Object
 from gpufleet.api.nodehold import NodeHold
-from gpufleet.api.repair import GPURepair, GPURepairStatus, RepairPhase
+from gpufleet.api.repair import GPURepair, GPURepairStatus, RepairPhase, Step
 from gpufleet.api.resource import DeviceTaintRule
 from gpufleet.kube.client import ApiError, Client, T
 from gpufleet.kube.controller import Controller, now
@@ -129,6 +129,8 @@ class Repairs:
             note = f"GPU {spec.pci} of {spec.node} (serial number {spec.serial or 'unknown'}): {status.message}"
             paged = status.phase is RepairPhase.NEEDS_REPLACEMENT
             await record_event(self._client, repair, status.phase, note, warning=paged, occasion=str(len(status.made)))
+        if status.step is Step.RETRY and before.step is not Step.RETRY:
+            await record_event(self._client, repair, "Blocked", status.message, warning=True)
         stored = await self._client.replace_status(repair, status)
         for attempt in status.made[len(before.made) :]:
             _attempts.labels(attempt.action, attempt.outcome).inc()
@@ -139,7 +141,7 @@ class Repairs:
     async def _act(self, case: Case, repair: GPURepair, decision: Decision) -> None:
         attempt = decision.status.attempt
         if attempt and decision.job:
-            if needs_finalizer(attempt.action) and AT_WORK_FINALIZER not in repair.metadata.finalizers:
+            if needs_finalizer(case, attempt.action) and AT_WORK_FINALIZER not in repair.metadata.finalizers:
                 await self._caches.repairs.catch_up(await add_finalizer(self._client, repair, AT_WORK_FINALIZER))
             await self._create(repair, Job, self._caches.jobs, decision.job)
         if attempt and decision.check and (hold := case.hold(attempt.name)):

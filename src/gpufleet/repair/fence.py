@@ -7,7 +7,7 @@ from gpufleet.api.names import GROUP, UNHEALTHY_TAINT, Allocator, bounded_name, 
 from gpufleet.api.nodehold import NodeHold, NodeHoldSpec, Priority, Scope
 from gpufleet.api.resource import DeviceTaintRule
 from gpufleet.repair import triggers
-from gpufleet.repair.case import FEATURE, Case, owns
+from gpufleet.repair.case import FEATURE, OURS, Case, owns
 
 # A DeviceTaintRule has no field that names its node.
 NODE_ANNOTATION = f"{GROUP}/node"
@@ -27,6 +27,11 @@ def fences(case: Case) -> list[Manifest]:
     return [_closing_hold(case)] if listings or view.gpu_node.status.allocator == Allocator.VENDOR else []
 
 
+def has_rules(case: Case) -> bool:
+    """Whether its fences are DeviceTaintRules. They are made before any attempt's hold."""
+    return any(each["kind"] == DeviceTaintRule.KIND.name for each in fences(case))
+
+
 def _rule(case: Case, listing: triggers.Listing) -> Manifest:
     repair = case.repair
     selector = {"driver": listing.driver, "pool": listing.pool, "device": listing.device.name}
@@ -35,6 +40,7 @@ def _rule(case: Case, listing: triggers.Listing) -> Manifest:
         "kind": DeviceTaintRule.KIND.name,
         "metadata": {
             "name": bounded_name(repair.name, digest(repair.metadata.uid, *selector.values())),
+            "labels": OURS,
             "annotations": {NODE_ANNOTATION: repair.spec.node},
             "ownerReferences": [msgspec.to_builtins(repair.as_owner())],
         },
@@ -47,6 +53,6 @@ def _closing_hold(case: Case) -> Manifest:
     reason = f"GPU {repair.spec.pci} is faulty, and its allocator cannot withdraw it alone"
     name = bounded_name(repair.name, f"fence-{digest(repair.metadata.uid)[:6]}")
     return NodeHold(
-        metadata=Metadata(name=name, owner_references=(repair.as_owner(),)),
+        metadata=Metadata(name=name, labels=OURS, owner_references=(repair.as_owner(),)),
         spec=NodeHoldSpec(repair.spec.node, FEATURE, Scope.CLOSE, reason, priority=Priority.REPAIR),
     ).manifest()

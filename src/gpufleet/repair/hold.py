@@ -3,11 +3,12 @@
 from datetime import timedelta
 
 from gpufleet.api.meta import Manifest, Metadata
-from gpufleet.api.names import GROUP
+from gpufleet.api.names import GROUP, Allocator
 from gpufleet.api.nodehold import NodeHold, NodeHoldSpec, Priority, Scope
 from gpufleet.api.recoveryplan import Remedy
 from gpufleet.api.repair import Attempt, Outcome, Step
-from gpufleet.repair.case import FEATURE, Case, End, Wait
+from gpufleet.repair import fence
+from gpufleet.repair.case import FEATURE, OURS, Case, End, Wait
 
 # On the hold and the repair of an action that would do harm if its hold went early.
 AT_WORK_FINALIZER = f"{GROUP}/repair-at-work"
@@ -16,22 +17,24 @@ AT_WORK_FINALIZER = f"{GROUP}/repair-at-work"
 _SCOPES = {Remedy.SLOT: Scope.GPUS, Remedy.AMC: Scope.GPUS, Remedy.REBOOT: Scope.NODE}
 
 
-def scope_of(action: Remedy) -> Scope:
-    return _SCOPES.get(action, Scope.DEVICES)
+def scope_of(case: Case, action: Remedy) -> Scope:
+    return _SCOPES.get(action, Scope.GPUS if case.gpu and case.gpu.resets_with_others else Scope.DEVICES)
 
 
-def needs_finalizer(action: Remedy) -> bool:
-    """A plain reset touches only a GPU that stays fenced, with or without its hold."""
-    return action not in (Remedy.RESET, Remedy.SBR)
+def needs_finalizer(case: Case, action: Remedy) -> bool:
+    """Not for a plain reset of one GPU that its node fences, with or without the hold."""
+    node_fences = case.view.gpu_node and case.view.gpu_node.status.allocator == Allocator.GPUFLEET
+    return not (node_fences and action.is_reset and scope_of(case, action) is Scope.DEVICES)
 
 
 def manifest(case: Case, attempt: Attempt) -> Manifest:
-    repair, scope = case.repair, scope_of(attempt.action)
+    repair, scope = case.repair, scope_of(case, attempt.action)
     return NodeHold(
         metadata=Metadata(
             name=attempt.name,
+            labels=OURS,
             owner_references=(repair.as_owner(),),
-            finalizers=(AT_WORK_FINALIZER,) if needs_finalizer(attempt.action) else (),
+            finalizers=(AT_WORK_FINALIZER,) if needs_finalizer(case, attempt.action) else (),
         ),
         spec=NodeHoldSpec(
             node=repair.spec.node,
@@ -41,6 +44,8 @@ def manifest(case: Case, attempt: Attempt) -> Manifest:
             devices=(repair.spec.pci,) if scope is Scope.DEVICES else (),
             priority=Priority.REPAIR,
             deadline_seconds=case.terms.timeouts.drain_seconds,
+            fenced_by_owner=scope is Scope.DEVICES and fence.has_rules(case),
+            reboots=attempt.action is Remedy.REBOOT,
         ),
     ).manifest()
 

@@ -50,8 +50,8 @@ def _advance(case: Case, attempt: Attempt) -> Wait | End:
     job = case.job(attempt.name)
     if not case.view.node:
         return End(Outcome.FAILED if job else Outcome.ABANDONED, "the node is gone")
-    # A check on the hold shows that the action has ended, whatever has become of its Job and pod since.
-    if (held := case.hold(attempt.name)) and held.spec.check:
+    # Our check on the hold shows that the action has ended, whatever has become of its Job and pod since.
+    if (held := case.hold(attempt.name)) and check.is_asked(held):
         return check.check(case, attempt)
     if job:
         return action.wait_for_action(case, attempt, job) or check.check(case, attempt)
@@ -125,7 +125,10 @@ def _wait_for_evidence(case: Case) -> Wait | None:
     deadline = case.deadline(Step.BOOT, case.terms.timeouts.check_seconds)
     if status.boot_id not in ("", view.boot_id) and view.now < deadline:
         return Wait(Step.BOOT, "the node has rebooted; waits to see whether the fault outlasts that", deadline)
-    if status.step is Step.RETRY and status.deadline and view.now < status.deadline:
+    # A person's new approval need not wait out the pause.
+    own = case.repair.spec.approval
+    urged = own and all(each.approval != f"repair/{own.id}" for each in status.attempts)
+    if status.step is Step.RETRY and status.deadline and view.now < status.deadline and not urged:
         return Wait(Step.RETRY, f"tries again later: {status.attempts[-1].message}", status.deadline)
     return None
 
@@ -141,7 +144,7 @@ def _next_attempt(case: Case) -> GPURepairStatus:
         return _status(case, RepairPhase.NEEDS_REPLACEMENT, f"{faults}: {why}")
     if halt and halt.observing:
         approved = f"approved by {permit.approval}" if permit else "once approved"
-        would = f"would hold scope {hold.scope_of(remedy)} and run {remedy} for {faults}, {approved}"
+        would = f"would hold scope {hold.scope_of(case, remedy)} and run {remedy} for {faults}, {approved}"
         return _status(case, RepairPhase.OBSERVED, f"{would}, but {halt.message}", remedy)
     if not permit:
         ask = f"{remedy} for {faults} waits for `gpufleet approve {repair.name}`"

@@ -75,6 +75,8 @@ def action_job(
     }
     pod = {
         "nodeName": node,
+        # A full node must still admit it, and memory pressure must not end a flash.
+        "priorityClassName": "system-node-critical",
         "restartPolicy": "Never",
         "tolerations": [{"operator": "Exists"}],
         "automountServiceAccountToken": False,

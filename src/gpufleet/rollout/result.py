@@ -15,6 +15,7 @@ ENDED_AT = "ended at "
 SILENCE = timedelta(seconds=60)
 # A pod that was being created as its Job was deleted shows within this time.
 POD_LAG = timedelta(seconds=5)
+_REJECTION = "Pod was rejected"
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Result:
     log: str = ""
     exit_code: int | None = None
     ended_at: datetime | None = None  # by the node's clock
+    refused: bool = False  # by the kubelet, so the action never ran
 
 
 def trimmed(log: str) -> str:
@@ -64,7 +66,8 @@ def _result_of_pod(pod: JobPod) -> Result:
     ends = [each.state.terminated for each in containers if each.state.terminated]
     succeeded = pod.status.phase == "Succeeded"
     if not ends:
-        return Result(succeeded, pod.status.message or f"its pod is {pod.status.phase}")
+        refused = not succeeded and pod.status.message.startswith(_REJECTION)
+        return Result(succeeded, pod.status.message or f"its pod is {pod.status.phase}", refused=refused)
     end = next((each for each in ends if each.exit_code), ends[-1])
     return Result(succeeded, f"exit {end.exit_code}", trimmed(end.message), end.exit_code, _ended_at(end))
 

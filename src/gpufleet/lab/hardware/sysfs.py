@@ -44,7 +44,6 @@ def _add_card(tree: Path, card: Card) -> None:
         "device": model.pci_device,
         "class": model.pci_class,
         "numa_node": "0",
-        "reset": "",
     }
     if "survivability" in card.faults:
         files["survivability_mode"] = "Capability Info: 0x138320 - 0x2001ae06"

@@ -11,12 +11,11 @@ def reset(host_root: Path, pci: str, transcript: Transcript) -> None:
     # Newer kernels name the directory for the address, and older ones for the card's minor number.
     names = [pci, *(card.name.removeprefix("card") for card in device.glob("drm/card*"))]
     triggers = (host_root / "sys/kernel/debug/dri" / name / "amdgpu_gpu_recover" for name in names)
+    trigger = next((each for each in triggers if each.exists()), None)
+    if not trigger:
+        raise FleetError(f"debugfs has no amdgpu_gpu_recover for {pci}: mount it at /sys/kernel/debug on the host")
+    transcript.say(f"reading {trigger}")
     try:
-        if trigger := next((each for each in triggers if each.exists()), None):
-            transcript.say(f"reading {trigger}")
-            transcript.say(trigger.read_text().strip())
-        else:
-            transcript.say(f"debugfs has no amdgpu_gpu_recover; writing to {device / 'reset'}")
-            (device / "reset").write_text("1")
+        transcript.say(trigger.read_text().strip())
     except OSError as error:
         raise FleetError(f"cannot reset {pci}: {error.strerror}") from None
