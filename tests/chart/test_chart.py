@@ -119,7 +119,7 @@ async def test_a_node_may_write_only_its_own_objects(control_plane):
             "apiVersion": "events.k8s.io/v1",
             "kind": "Event",
             "metadata": {"name": name, "namespace": "default"},
-            "regarding": {"kind": "GPUNode", "name": name},
+            "regarding": {"kind": "Node", "name": name},
             "eventTime": "2026-01-01T00:00:00.000000Z",
             "reportingController": "a/b",
             "reportingInstance": "c",

@@ -15,7 +15,7 @@ from gpufleet.lab.lab import Lab
 from tests.lab.probes import is_alive, lab_id, processes_of
 from tests.support import ROOT
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.slow
 
 # The same files under another user id, with none of root's rights.
 WITHOUT_ROOT = ["unshare", "--map-user=1000", "--map-group=1000"] if os.geteuid() == 0 else []

@@ -27,7 +27,7 @@ async def test_only_a_hardware_fault_fences_and_a_restart_forgets_nothing(rig):
     [fenced] = await rig.slices()
     [taint] = fenced.spec.devices[1].taints
     assert (taint.key, taint.value, taint.effect) == ("gpufleet.dev/unhealthy", "reset", "NoSchedule")
-    await eventually(lambda: rig.events("GPUFault"))
+    await eventually(lambda: '"fault": "xid 109"' in rig.log)
 
     # The kernel's ring has moved on, so only the status remembers.
     rig.kill()
@@ -35,7 +35,7 @@ async def test_only_a_hardware_fault_fences_and_a_restart_forgets_nothing(rig):
     await rig.start()
     assert [each.metadata.resource_version for each in await rig.slices()] == [fenced.metadata.resource_version]
     assert incidents(await rig.status()) == expected
-    assert len(await rig.events("GPUFault")) == 1
+    assert rig.log.count('"fault": "xid 109"') == 1
 
 
 async def test_without_device_taints_a_fenced_gpu_is_left_out(stock_control_plane, short_path):

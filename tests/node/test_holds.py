@@ -1,4 +1,4 @@
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -8,7 +8,7 @@ from tests.support import unique
 POD_UID = "0b5f2c1e-7c1d-4f3a-9e55-3d1c2b4a5f60"
 
 
-async def hold_gpu(rig, index, phase):
+async def ask_for_hold(rig, index):
     spec = {"node": rig.name, "owner": "tests", "scope": "Devices", "devices": [rig.pci(index)]}
     manifest = {
         "apiVersion": NodeHold.KIND.api_version,
@@ -16,7 +16,11 @@ async def hold_gpu(rig, index, phase):
         "metadata": {"name": unique("h")},
         "spec": spec,
     }
-    hold = await rig.client.create(NodeHold, manifest)
+    return await rig.client.create(NodeHold, manifest)
+
+
+async def hold_gpu(rig, index, phase):
+    hold = await ask_for_hold(rig, index)
     await rig.set_status(hold, {"phase": phase})
     await rig.when(lambda status: status.holds and status.holds[0].handles_closed)
     return hold
@@ -139,3 +143,24 @@ async def test_a_check_clears_need_of_replacement_only_after_a_reboot_without_it
     await rig.reboot()
     assert not (await check(rig, hold, "none")).passed
     assert (await check(rig, hold, "reset")).passed
+
+
+async def test_a_plain_drain_is_reported_once_and_a_slow_one_names_its_claims(rig, client):
+    claims = [await rig.claim(index) for index in (0, 1)]
+    holds = []
+    for index, (claim, minutes_ago) in enumerate(zip(claims, (-10, 10), strict=True)):
+        await rig.prepare(claim)
+        holds.append(await ask_for_hold(rig, index))
+        admitted_at = datetime.now(UTC) - timedelta(minutes=minutes_ago)
+        await rig.set_status(holds[-1], {"phase": "Draining", "admittedAt": admitted_at})
+    assert [each.claims for each in (await rig.when(lambda status: status.holds)).holds] == [(claims[1].key,)]
+    await rig.unprepare(claims[0])
+    await rig.when(lambda status: [each.claims for each in status.holds] == [(), (claims[1].key,)])
+
+
+async def test_a_claim_that_tolerates_faults_does_not_get_a_held_gpu(rig):
+    rig.xid(0, 109)
+    await rig.offers(1, 2, 3)
+    await hold_gpu(rig, 0, "Ready")
+    tolerant = await rig.claim(0, tolerations=[{"key": "gpufleet.dev/unhealthy", "operator": "Exists"}])
+    assert "is fenced" in (await rig.prepare(tolerant)).error

@@ -26,7 +26,7 @@ spec:
     - expression: >-
         request.resource.resource == "gpunodes" ? variables.target.metadata.name == variables.node :
         request.resource.resource == "events" ?
-          variables.target.regarding.kind in ["Node", "GPUNode"] && variables.target.regarding.name == variables.node :
+          variables.target.regarding.kind == "Node" && variables.target.regarding.name == variables.node :
         variables.target.spec.?nodeName.orValue("") == variables.node && variables.target.spec.pool.name == variables.node &&
           variables.target.spec.driver == "gpu.gpufleet.dev"
       messageExpression: '"node " + variables.node + " may write only its own objects"'

@@ -6,7 +6,7 @@ from gpufleet.api.errors import FleetError
 from gpufleet.api.names import DRIVER, device_name
 from gpufleet.api.resource import ResourceClaim
 from gpufleet.dra.checkpoint import PreparedClaim, PreparedDevice
-from gpufleet.node.verdict import Verdict
+from gpufleet.node.verdict import HELD, Verdict
 
 
 def gpu_of(verdicts: Mapping[str, Verdict], device: str) -> Verdict | None:
@@ -40,12 +40,11 @@ def refuse_fenced(claim: ResourceClaim, verdicts: Mapping[str, Verdict]) -> None
     """The scheduler may have chosen a GPU just before it was fenced."""
     for each in claim.devices:
         verdict = gpu_of(verdicts, each.device) if each.driver == DRIVER and not each.admin_access else None
-        if (
-            verdict
-            and verdict.fence
-            and not any(toleration.tolerates(verdict.fence) for toleration in each.tolerations)
-        ):
-            raise FleetError(f"GPU {verdict.gpu.pci} is fenced: {verdict.gpu.reason}")
+        if not (verdict and verdict.fence):
+            continue
+        for taint in (verdict.fence, HELD) if verdict.held else (verdict.fence,):
+            if not any(toleration.tolerates(taint) for toleration in each.tolerations):
+                raise FleetError(f"GPU {verdict.gpu.pci} is fenced: {verdict.gpu.reason}")
 
 
 def rivals(wanted: PreparedClaim, prepared: Iterable[PreparedClaim]) -> list[PreparedClaim]:

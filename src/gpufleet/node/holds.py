@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from datetime import timedelta
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -10,7 +11,7 @@ from gpufleet.api.gpunode import CheckResult, Holder, HoldReport
 from gpufleet.api.nodehold import HoldPhase, NodeHold, Scope
 from gpufleet.devices.holders import find_holders
 from gpufleet.dra.checkpoint import Checkpoint
-from gpufleet.kube.controller import Controller
+from gpufleet.kube.controller import Controller, now
 from gpufleet.kube.informer import Informer
 from gpufleet.node.check import run_check
 from gpufleet.node.inventory import Inventory
@@ -18,6 +19,8 @@ from gpufleet.node.survey import Survey
 
 DRAIN_POLL_SECONDS = 0.5
 MAX_HOLDERS = 64
+# Longer than a pod's usual grace period.
+FIRST_REPORT_DELAY = timedelta(seconds=45)
 
 
 class HoldKeeper:
@@ -70,17 +73,19 @@ class HoldKeeper:
         asked = {(hold.metadata.uid, hold.spec.check.id) for hold in holds if hold.spec.check}
         for key in self._checks.keys() - asked:
             self._checks.pop(key).cancel()
-        reports = {hold.metadata.uid: await self._report(hold) for hold in holds}
+        reports = {hold.metadata.uid: report for hold in holds if (report := await self._report(hold))}
         if reports != self.reports:
             self.reports = reports
             self._on_report()
         return DRAIN_POLL_SECONDS if any(hold.status.phase is HoldPhase.DRAINING for hold in holds) else None
 
-    async def _report(self, hold: NodeHold) -> HoldReport:
+    async def _report(self, hold: NodeHold) -> HoldReport | None:
         report = self.reports.get(hold.metadata.uid)
         # Once a hold is Ready its owner's tools open the GPUs, and those are no blockers.
         if report is None or hold.status.phase is HoldPhase.DRAINING:
-            report = await self._drain_report(hold)
+            first, report = report is None, await self._drain_report(hold)
+            if first and self._can_wait(hold, report):
+                return None
         check = hold.spec.check
         if check is None or hold.status.phase is not HoldPhase.READY or (report.check and report.check.id == check.id):
             return report
@@ -90,6 +95,15 @@ class HoldKeeper:
             self._checks[key] = asyncio.create_task(run_check(check, targets, self._inventory, self._survey))
             self._checks[key].add_done_callback(self._wake)
         return replace(report, check=self._checks.pop(key).result()) if self._checks[key].done() else report
+
+    def _can_wait(self, hold: NodeHold, report: HoldReport) -> bool:
+        """While only claims' own pods are in the way, the API shows as much, and the report would soon be rewritten."""
+        admitted_at = hold.status.admitted_at
+        if not (report.claims and admitted_at and hold.status.phase is HoldPhase.DRAINING):
+            return False
+        claims = (claim for claim in self._checkpoint.claims.values() if claim.key in report.claims)
+        pods = {uid for claim in claims for uid in claim.pod_uids}
+        return now() < admitted_at + FIRST_REPORT_DELAY and all(holder.pod_uid in pods for holder in report.holders)
 
     async def _drain_report(self, hold: NodeHold) -> HoldReport:
         addresses = self._addresses(hold.withdraws)

@@ -14,7 +14,7 @@ from gpufleet.devices.faults.parser import KernelLogParser
 from gpufleet.devices.pci import PciDevice
 from gpufleet.node.cards import Card
 from gpufleet.node.incidents import Ledger
-from gpufleet.node.verdict import Verdict, judge
+from gpufleet.node.verdict import Verdict, judge, under_hold
 
 _faults = prometheus_client.Counter(
     "gpufleet_kernel_faults", "Faults that the kernel logged.", ["source", "code", "action"]
@@ -43,13 +43,10 @@ class Inventory:
         self._subscribers.append(on_change)
 
     def changed(self) -> None:
-        incidents = self.ledger.open
-        self.verdicts = {
-            pci: judge(
-                card.report(self.node), card.offers, incidents, held=pci in self.held, spec_problem=self.spec_problem
-            )
-            for pci, card in sorted(self.cards.items())
-        }
+        incidents, before, self.verdicts = self.ledger.open, self.verdicts, {}
+        for pci, card in sorted(self.cards.items()):
+            verdict = judge(card.report(self.node), card.offers, incidents, self.spec_problem)
+            self.verdicts[pci] = under_hold(verdict, before.get(pci)) if pci in self.held else verdict
         for on_change in self._subscribers:
             on_change()
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+import structlog
 from msgspec.structs import replace
 
 from gpufleet.api.core import Node
@@ -10,13 +11,14 @@ from gpufleet.api.gpunode import GPUNode, GPUNodeStatus, Incident
 from gpufleet.api.meta import Metadata, stamp_conditions
 from gpufleet.kube.client import Client
 from gpufleet.kube.controller import Controller, now
-from gpufleet.kube.events import record_event
 from gpufleet.kube.informer import Informer
 
 # The fence goes out first, and changes that come together make one write.
 GATHER_SECONDS = 0.1
 # A storm of kernel lines changes only counts, which can wait.
 COUNTS_ONLY_SECONDS = 2.0
+
+_log = structlog.get_logger()
 
 
 class Reporter:
@@ -56,19 +58,17 @@ class Reporter:
                 return wait
             written = await self._client.replace_status(current, status)
             self._written_at = time.monotonic()
-            await self._announce(written, last)
+            _log_new_incidents(status, last)
             await self._gpu_nodes.catch_up(written)
         self.stored = True
         return None
 
-    async def _announce(self, written: GPUNode, last: GPUNodeStatus) -> None:
-        known = {_identity(incident) for incident in last.incidents}
-        for incident in written.status.incidents:
-            if incident.action.fences and _identity(incident) not in known:
-                note = f"{incident.pci}: {incident.title} calls for: {incident.action}. {incident.message}"
-                await record_event(
-                    self._client, written, "GPUFault", note, warning=True, occasion=str(incident.first_seen)
-                )
+
+def _log_new_incidents(status: GPUNodeStatus, last: GPUNodeStatus) -> None:
+    known = set(map(_identity, last.incidents))
+    for each in status.incidents:
+        if _identity(each) not in known:
+            _log.warning("incident", pci=each.pci, fault=each.title, action=each.action, message=each.message)
 
 
 def _identity(incident: Incident) -> tuple[object, ...]:

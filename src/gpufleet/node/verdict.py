@@ -11,25 +11,34 @@ from gpufleet.api.names import HELD_TAINT, UNHEALTHY_TAINT, UNKNOWN_TAINT
 from gpufleet.api.resource import Taint
 from gpufleet.node.cards import Offer
 
+HELD = Taint(HELD_TAINT, "NoSchedule")
+
 
 class Verdict(NamedTuple):
     gpu: GPU
     offers: tuple[Offer, ...]
     fence: Taint | None
+    held: bool = False
 
 
-def judge(
-    gpu: GPU, offers: tuple[Offer, ...], incidents: Iterable[Incident], *, held: bool, spec_problem: str
-) -> Verdict:
+def judge(gpu: GPU, offers: tuple[Offer, ...], incidents: Iterable[Incident], spec_problem: str) -> Verdict:
     faults = [incident for incident in incidents if incident.action.fences and gpu.suffers(incident)]
     if worst := max(faults, key=lambda incident: incident.action.severity, default=None):
         gpu = replace(gpu, health=Health.UNHEALTHY, reason=f"{worst.title} calls for: {worst.action}")
         return Verdict(gpu, offers, Taint(UNHEALTHY_TAINT, "NoSchedule", worst.action.value))
-    if held:
-        return Verdict(replace(gpu, reason="a NodeHold has withdrawn it"), offers, Taint(HELD_TAINT, "NoSchedule"))
     if gpu.health is Health.UNKNOWN:
         return Verdict(gpu, offers, Taint(UNKNOWN_TAINT, "NoSchedule"))
     usable = tuple(offer for offer in offers if offer.edits)
     if len(usable) < len(offers):
         gpu = replace(gpu, reason=f"there is no CDI spec for it: {spec_problem}")
     return Verdict(gpu, usable, None)
+
+
+def under_hold(verdict: Verdict, before: Verdict | None) -> Verdict:
+    """A GPU keeps the fence that it has until its hold ends, as changing one for another would only cost a write."""
+    gpu = (
+        verdict.gpu
+        if verdict.gpu.health is Health.UNHEALTHY
+        else replace(verdict.gpu, reason="a NodeHold has withdrawn it")
+    )
+    return Verdict(gpu, verdict.offers, (before.fence if before else None) or verdict.fence or HELD, held=True)
