@@ -39,6 +39,17 @@ async def test_the_budget_is_a_share_of_gpu_nodes_and_counts_those_already_down(
     await rig.until(hold, "Ready")
 
 
+async def test_a_held_node_that_leaves_the_cluster_gives_up_its_place(rig):
+    leaving, waiting = await rig.node(), await rig.node()
+    await rig.policy(maxUnavailable=1)
+    await rig.until_policy(lambda status: (status.gpu_nodes, status.max_unavailable) == (2, 1))
+    await rig.until(await rig.hold(leaving, "Close"), "Ready")
+    hold = await rig.hold(waiting, "Close")
+    await rig.until(hold, "Queued", "Budget")
+    await rig.client.delete(await rig.client.get(Node, leaving))
+    await rig.until(hold, "Ready")
+
+
 async def test_a_hold_is_free_until_it_has_to_evict(rig):
     idle, busy = await rig.node(broken=[0]), await rig.node(broken=[0])
     await rig.pod(idle, gpu=1)

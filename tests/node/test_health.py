@@ -108,10 +108,10 @@ async def test_the_log_is_read_from_the_start_of_the_boot_and_counted_once(rig):
 
 async def test_a_call_that_never_returns_makes_that_gpu_unknown(make_rig):
     """Case 16a."""
-    rig = await (await make_rig("h100", "h100", "h100")).start("--vendor-timeout-seconds=4")
+    rig = await (await make_rig("h100", "h100", "h100")).start("--vendor-timeout-seconds=8")
     rig.machine.fault(0, "hang")
     status = await rig.when(lambda status: status.gpus[0].health == "Unknown")
-    assert status.gpus[0].reason == "the driver did not answer within 4 s"
+    assert status.gpus[0].reason == "the driver did not answer within 8 s"
     await rig.offers(1, 2)
     assert (await rig.devices())[rig.device(0)].taints[0].key == "gpufleet.dev/unknown"
     assert not (await rig.prepare(await rig.claim(1))).error
