@@ -66,6 +66,9 @@ class Object(Model, kw_only=True):
     def manifest(self) -> Manifest:
         return {"apiVersion": self.KIND.api_version, "kind": self.KIND.name, **msgspec.to_builtins(self)}
 
+    def owns(self, item: "Object") -> bool:
+        return any(each.uid == self.metadata.uid for each in item.metadata.owner_references)
+
     def as_owner(self) -> OwnerReference:
         return OwnerReference(self.KIND.api_version, self.KIND.name, self.name, self.metadata.uid, controller=True)
 

@@ -5,7 +5,7 @@ import builtins
 from msgspec import field
 
 from gpufleet.api.meta import Kind, Model, Object, Time
-from gpufleet.api.names import VENDOR_DRIVERS
+from gpufleet.api.names import HELD_TAINT, VENDOR_DRIVERS
 
 
 class Attribute(Model):
@@ -23,6 +23,9 @@ class Taint(Model):
     key: str
     effect: str
     value: str = ""
+
+
+HELD = Taint(HELD_TAINT, "NoSchedule")
 
 
 class Toleration(Model):

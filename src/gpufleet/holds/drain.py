@@ -4,14 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from gpufleet.api.core import Pod
-from gpufleet.api.names import HELD_TAINT
 from gpufleet.api.nodehold import Blocker, NodeHold, Scope
-from gpufleet.api.resource import Taint
+from gpufleet.api.resource import HELD
 from gpufleet.holds import operands
 from gpufleet.holds.scope import NodeView
 from gpufleet.usage.users import Usage, find_usage, is_pinned
-
-_HELD = Taint(HELD_TAINT, "NoSchedule")
 
 
 @dataclass
@@ -59,7 +56,7 @@ def plan_drain(hold: NodeHold, scope: Scope, view: NodeView) -> Drain:
 
 def _must_leave(pod: Pod, use: str, hold: NodeHold, scope: Scope, view: NodeView, drain: Drain) -> bool:
     """Whether the drain is to remove the pod. One that it must wait for but cannot remove is named in `drain`."""
-    tolerates = any(each.tolerates(_HELD) for each in pod.spec.tolerations)
+    tolerates = any(each.tolerates(HELD) for each in pod.spec.tolerations)
     if is_pinned(pod):
         switch = operands.switch_of(pod)
         if switch in operands.MONITORS:

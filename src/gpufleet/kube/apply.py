@@ -19,6 +19,6 @@ async def apply_and_prune(
     stored = [await client.apply(cls, manifest | {"metadata": manifest["metadata"] | owned}) for manifest in desired]
     wanted = {item.key for item in stored}
     for item in existing:
-        if item.key not in wanted and any(each.uid == owner.metadata.uid for each in item.metadata.owner_references):
+        if item.key not in wanted and owner.owns(item):
             await client.delete(item)
     return stored

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gpufleet.api.errors import FleetError
+from gpufleet.api.names import DRIVER
 from gpufleet.lab import programs
 from gpufleet.lab.api_reader import ApiReader, is_ready
 from gpufleet.lab.images import stock
@@ -16,7 +17,6 @@ from gpufleet.lab.processes import clean_environment
 
 NAME, NAMESPACE = "gpufleet", "gpufleet-system"
 CHART = Path(__file__).parent / "chart"
-_DRIVER = "gpu.gpufleet.dev"
 
 
 def install(layout: Layout, extra_values: dict[str, Any]) -> None:
@@ -56,7 +56,7 @@ def obstacles(api: ApiReader, options: LabOptions) -> list[str]:
         if deployment["status"].get("readyReplicas", 0) < deployment["spec"]["replicas"]:
             found.append(f"Deployment {deployment['metadata']['name']} is not ready")
     published: Counter[str] = Counter()
-    for each in api.items(f"/apis/resource.k8s.io/v1/resourceslices?fieldSelector=spec.driver={_DRIVER}"):
+    for each in api.items(f"/apis/resource.k8s.io/v1/resourceslices?fieldSelector=spec.driver={DRIVER}"):
         published[each["spec"].get("nodeName")] += len(each["spec"].get("devices", []))
     node_values = options.values.get("node", {})
     allocates = node_values.get("enabled", True) and node_values.get("defaultAllocator", "gpufleet") == "gpufleet"

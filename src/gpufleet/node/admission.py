@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 
 from gpufleet.api.errors import FleetError
 from gpufleet.api.names import DRIVER, device_name
-from gpufleet.api.resource import ResourceClaim
+from gpufleet.api.resource import HELD, ResourceClaim
 from gpufleet.dra.checkpoint import PreparedClaim, PreparedDevice
-from gpufleet.node.verdict import HELD, Verdict
+from gpufleet.node.verdict import Verdict
 
 
 def gpu_of(verdicts: Mapping[str, Verdict], device: str) -> Verdict | None:

@@ -7,11 +7,9 @@ from msgspec.structs import replace
 
 from gpufleet.api.gpunode import GPU, Incident
 from gpufleet.api.health import Health
-from gpufleet.api.names import HELD_TAINT, UNHEALTHY_TAINT, UNKNOWN_TAINT
-from gpufleet.api.resource import Taint
+from gpufleet.api.names import UNHEALTHY_TAINT, UNKNOWN_TAINT
+from gpufleet.api.resource import HELD, Taint
 from gpufleet.node.cards import Offer
-
-HELD = Taint(HELD_TAINT, "NoSchedule")
 
 
 class Verdict(NamedTuple):

@@ -71,7 +71,7 @@ class NodeView:
         return triggers.incident_faults(incidents) + triggers.taint_faults(triggers.listings_of(gpu, self.slices), plan)
 
     def pods_of(self, job: Job) -> list[JobPod]:
-        return [pod for pod in self.pods if owns(job, pod)]
+        return [pod for pod in self.pods if job.owns(pod)]
 
     def result_of(self, job: Job) -> Result | None:
         return result_of(job, self.pods_of(job), self.now)
@@ -111,7 +111,7 @@ class Case:
         return [] if listed else [each for each in self.repair.status.faults if each.driver]
 
     def hold(self, name: str) -> NodeHold | None:
-        return next((each for each in self.view.holds if each.name == name and owns(self.repair, each)), None)
+        return next((each for each in self.view.holds if each.name == name and self.repair.owns(each)), None)
 
     def job(self, name: str) -> Job | None:
         return next((each for each in self.view.jobs if each.name == name), None)
@@ -142,10 +142,6 @@ class End:
     outcome: Outcome
     message: str
     pause_seconds: int = 0
-
-
-def owns(owner: Object, item: Object) -> bool:
-    return any(each.uid == owner.metadata.uid for each in item.metadata.owner_references)
 
 
 def belongs_to_a_repair(item: Object) -> bool:

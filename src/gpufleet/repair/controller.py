@@ -23,7 +23,7 @@ from gpufleet.kube.informer import Informer
 from gpufleet.kube.process import Process
 from gpufleet.repair import release
 from gpufleet.repair.caches import Caches, serves_taint_rules
-from gpufleet.repair.case import Case, owns
+from gpufleet.repair.case import Case
 from gpufleet.repair.hold import AT_WORK_FINALIZER, needs_finalizer
 from gpufleet.repair.opening import openings
 from gpufleet.repair.plans import plan_controller
@@ -164,7 +164,7 @@ class Repairs:
                 await self._create(repair, NodeHold, self._caches.fleet.holds, manifest)
             elif self._caches.taint_rules:
                 await self._create(repair, DeviceTaintRule, self._caches.taint_rules, manifest)
-        orphans = [job for job in view.jobs if not any(owns(each, job) for each in view.repairs)]
+        orphans = [job for job in view.jobs if not any(each.owns(job) for each in view.repairs)]
         return [time for job in orphans if (time := give_up_at(job, view.pods_of(job))) > view.now]
 
     async def _create(self, repair: GPURepair, cls: type[T], cache: Informer[T], manifest: Manifest) -> None:

@@ -7,7 +7,7 @@ from gpufleet.api.names import GROUP, UNHEALTHY_TAINT, Allocator, bounded_name, 
 from gpufleet.api.nodehold import NodeHold, NodeHoldSpec, Priority, Scope
 from gpufleet.api.resource import DeviceTaintRule
 from gpufleet.repair import triggers
-from gpufleet.repair.case import FEATURE, OURS, Case, owns
+from gpufleet.repair.case import FEATURE, OURS, Case
 
 # A DeviceTaintRule has no field that names its node.
 NODE_ANNOTATION = f"{GROUP}/node"
@@ -22,7 +22,7 @@ def fences(case: Case) -> list[Manifest]:
     if listings and view.taint_rules is not None:
         return [_rule(case, listing) for listing in listings]
     # A driver's slices come and go as it restarts, and the rules are there when they return.
-    if any(owns(case.repair, rule) for rule in view.taint_rules or ()):
+    if any(case.repair.owns(rule) for rule in view.taint_rules or ()):
         return []
     return [_closing_hold(case)] if listings or view.gpu_node.status.allocator == Allocator.VENDOR else []
 

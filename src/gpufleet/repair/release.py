@@ -8,7 +8,7 @@ from gpufleet.api.meta import Manifest
 from gpufleet.api.nodehold import NodeHold, Scope
 from gpufleet.api.resource import DeviceTaintRule
 from gpufleet.repair import fence, hold
-from gpufleet.repair.case import Case, NodeView, belongs_to_a_repair, owns
+from gpufleet.repair.case import Case, NodeView, belongs_to_a_repair
 from gpufleet.rollout.jobs import RECORD_FINALIZER
 
 
@@ -34,7 +34,7 @@ def changes(view: NodeView) -> Changes:
         if item.deleting:
             return isinstance(item, NodeHold) and item.ready and item.name in at_work
         is_fence = isinstance(item, DeviceTaintRule) or item.spec.scope is Scope.CLOSE
-        return item.name in wanted or item.name in at_work or (is_fence and any(owns(each, item) for each in fenced))
+        return item.name in wanted or item.name in at_work or (is_fence and any(each.owns(item) for each in fenced))
 
     return Changes(
         create, [each for each in present.values() if not stays(each)], [job for job in jobs if job.name not in at_work]
@@ -50,4 +50,4 @@ def _wanted(case: Case) -> Iterator[Manifest]:
 
 def _runs_on_alone(view: NodeView, job: Job) -> bool:
     """Whether its repair was deleted while it runs."""
-    return bool(view.node) and not any(owns(each, job) for each in view.repairs) and not view.result_of(job)
+    return bool(view.node) and not any(each.owns(job) for each in view.repairs) and not view.result_of(job)
