@@ -168,6 +168,19 @@ async def test_wiped_slices_and_a_deleted_gpunode_come_back(rig, client):
     assert rig.log.count('"starting"') == 1
 
 
+@pytest.mark.parametrize("moment", ["while down", "on registration", "when ready"])
+async def test_a_wipe_that_races_the_plugins_return_is_undone(rig, client, moment):
+    """Case 8: the kubelet wipes the slices of a plugin that has been away for 30 s."""
+    [old] = await rig.slices()
+    rig.kill()
+    if moment != "while down":
+        await rig.start(ready=moment == "when ready")
+    await client.delete(old)
+    if moment == "while down":
+        await rig.start()
+    await rig.offers(0, 1, 2, 3)
+
+
 async def test_nothing_is_written_at_rest_or_by_a_restart(make_rig):
     rig = await (await make_rig("h100", "mi300x", "b580")).start()
     versions = [each.metadata.resource_version for each in await rig.slices()]
