@@ -51,3 +51,24 @@ async def test_each_key_backs_off_alone_and_success_resets_it(monkeypatch, backg
     background(controller.run())
     await eventually(lambda: not any(outcomes.values()))
     assert counted == [1, 2, 3, 1]
+
+
+async def test_a_controller_stops_although_a_reconciles_clean_up_fails():
+    started = asyncio.Event()
+
+    async def reconcile(_):
+        if started.is_set():
+            return
+        try:
+            started.set()
+            await asyncio.Future()
+        finally:
+            raise FleetError("the clean-up failed")
+
+    controller = Controller("test", reconcile)
+    controller.queue.add("key")
+    running = asyncio.create_task(controller.run())
+    await started.wait()
+    running.cancel()
+    await eventually(running.done, timeout=10)
+    assert running.cancelled()

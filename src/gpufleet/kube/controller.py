@@ -41,7 +41,10 @@ class Controller:
                 tasks.create_task(self._work())
 
     async def _work(self) -> None:
-        while True:
+        worker = asyncio.current_task()
+        assert worker
+        # An error in a reconcile's clean-up replaces the CancelledError, and must not keep the worker alive.
+        while not worker.cancelling():
             key = await self.queue.take()
             try:
                 with (

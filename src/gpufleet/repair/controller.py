@@ -89,9 +89,11 @@ class Repairs:
             for listed in self._caches.repairs_by_node[node]:
                 if repair := self._caches.repairs.get(listed.name):
                     times.append(await self._advance(repair))
-        finally:
-            # One repair's trouble must not keep a node held.
-            times += await self._settle(node)
+        except Exception:
+            # One repair's trouble must not keep a node held. A cancelled reconcile writes nothing more.
+            await self._settle(node)
+            raise
+        times += await self._settle(node)
         soonest = min(filter(None, times), default=None)
         return max((soonest - now()).total_seconds(), 0.5) if soonest else None
 
