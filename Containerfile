@@ -3,7 +3,7 @@ WORKDIR /source
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY charts charts
 COPY src src
-RUN python -m venv /opt/gpufleet && /opt/gpufleet/bin/pip install --no-cache-dir --constraint constraints.txt .
+RUN python -m venv /opt/gpufleet && /opt/gpufleet/bin/pip install --no-cache-dir --constraint constraints.txt '.[dispatch]'
 
 FROM python:3.11-slim
 COPY --from=build /opt/gpufleet /opt/gpufleet

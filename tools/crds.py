@@ -1,6 +1,7 @@
 """CustomResourceDefinitions from the types in `gpufleet.api`.
 
-A kind may have `COLUMNS` (printer columns) and `SELECTABLE` (field selectors). Any type may have `RULES` (CEL).
+A kind may have `COLUMNS` (printer columns), `SELECTABLE` (field selectors) and `NAMESPACED`.
+Any type may have `RULES` (CEL).
 """
 
 import inspect
@@ -46,7 +47,7 @@ def crd(kind: type[Object]) -> Schema:
         "metadata": {"name": f"{kind.KIND.plural}.{GROUP}"},
         "spec": {
             "group": GROUP,
-            "scope": "Cluster",
+            "scope": "Namespaced" if getattr(kind, "NAMESPACED", False) else "Cluster",
             "names": names | {"categories": ["gpufleet"]},
             "versions": [version],
         },
@@ -71,6 +72,8 @@ def schema_of(node: types.Type) -> Schema:
             return _object(node)
         case types.VarTupleType() | types.ListType():
             return {"type": "array", "items": schema_of(node.item_type)} | _sizes(node, "Items")
+        case types.DictType(value_type=types.AnyType()):
+            return {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
         case types.DictType():
             return {"type": "object", "additionalProperties": schema_of(node.value_type)} | _sizes(node, "Properties")
         case types.EnumType():

@@ -11,6 +11,7 @@ from tools.reference import reference_page
 
 ROOT = Path(__file__).parent.parent
 CRDS = Path("charts/gpufleet/crds")
+REFERENCE = Path("docs/reference")
 
 
 def generated_files() -> dict[Path, str]:
@@ -20,13 +21,13 @@ def generated_files() -> dict[Path, str]:
         CRDS / f"{each['metadata']['name']}.yaml": header + yaml.safe_dump(each, sort_keys=False, width=120)
         for each in crds
     }
-    return files | {Path("docs/reference.md"): reference_page(crds)}
+    return files | {REFERENCE / f"{each['spec']['names']['singular']}.md": reference_page(each) for each in crds}
 
 
 def outdated(root: Path) -> list[Path]:
     wanted = generated_files()
     present = {
-        path.relative_to(root): path.read_text() for path in [*root.glob(f"{CRDS}/*"), *root.glob("docs/reference.md")]
+        path.relative_to(root): path.read_text() for path in [*root.glob(f"{CRDS}/*"), *root.glob(f"{REFERENCE}/*")]
     }
     return sorted(path for path in wanted.keys() | present.keys() if wanted.get(path) != present.get(path))
 

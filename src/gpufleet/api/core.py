@@ -8,6 +8,10 @@ from gpufleet.api.resource import Toleration
 
 class NodeInfo(Model):
     boot_id: str = field(default="", name="bootID")
+    architecture: str = ""
+    kernel_version: str = ""
+    os_image: str = ""
+    container_runtime_version: str = ""
 
 
 class NodeStatus(Model):

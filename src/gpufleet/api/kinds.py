@@ -1,10 +1,22 @@
-"""gpufleet's own kinds. CRDs and the reference page are generated from this list."""
+"""gpufleet's own kinds. CRDs and the reference pages are generated from this list."""
 
+from gpufleet.api.firmware import GPUFirmwareUpdate
 from gpufleet.api.fleetpolicy import FleetPolicy
 from gpufleet.api.gpunode import GPUNode
 from gpufleet.api.meta import Object
 from gpufleet.api.nodehold import NodeHold
 from gpufleet.api.recoveryplan import GPURecoveryPlan
 from gpufleet.api.repair import GPURepair
+from gpufleet.api.stack.resource import GPUStack
+from gpufleet.api.workload import WorkloadRequest
 
-KINDS: list[type[Object]] = [FleetPolicy, GPUNode, NodeHold, GPURecoveryPlan, GPURepair]
+KINDS: list[type[Object]] = [
+    FleetPolicy,
+    GPUNode,
+    NodeHold,
+    GPURecoveryPlan,
+    GPURepair,
+    GPUFirmwareUpdate,
+    GPUStack,
+    WorkloadRequest,
+]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpufleet.api.errors import InputError
-from gpufleet.lab.options import MAX_GPUS, MAX_NODES, LabOptions
+from gpufleet.lab.options import ADDONS, MAX_GPUS, MAX_NODES, LabOptions
 
 if TYPE_CHECKING:
     from gpufleet.lab.lab import Lab
@@ -46,17 +46,17 @@ def up(
     ] = None,
     simulated: Simulated = False,
     extras: Annotated[
-        str | None, typer.Option("--with", metavar="PARTS", help="slurm, pool, dispatch. None is available yet.")
-    ] = None,
+        str, typer.Option("--with", metavar="PARTS", help=f"More parts, joined by commas: {', '.join(ADDONS)}.")
+    ] = "",
 ) -> None:
     """Start a cluster and install gpufleet on it."""
-    if extras:
-        raise InputError(f"--with {extras} is not available: this version has no slurm, pool or dispatch")
     if not 0 <= gpus <= MAX_GPUS:
         raise InputError(f"a node has 0 to {MAX_GPUS} GPUs, not {gpus}")
     if model and len(model) > gpus:
         raise InputError(f"{len(model)} models do not fit in {gpus} GPUs; raise --gpus")
-    options = LabOptions(nodes, tuple(islice(cycle(model or ["h100"]), gpus)), simulated or os.geteuid() != 0)
+    models = tuple(islice(cycle(model or ["h100"]), gpus))
+    addons = tuple(dict.fromkeys(extras.lower().replace(",", " ").split()))
+    options = LabOptions(nodes, models, simulated or os.geteuid() != 0, addons=addons)
     _clean_up_when_terminated()
     lab = _lab()
     lab.up(options, _say)

@@ -8,7 +8,23 @@ import typer
 
 from gpufleet import __version__
 from gpufleet.api.errors import FleetError, InputError
-from gpufleet.cli import diagnose, holds, lab, node, operator, repair, status
+from gpufleet.cli import (
+    agent,
+    diagnose,
+    dispatch,
+    holds,
+    hub,
+    image,
+    importer,
+    lab,
+    node,
+    offload,
+    operator,
+    repair,
+    site,
+    stack,
+    status,
+)
 from gpufleet.cli.output import printable
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -22,6 +38,8 @@ app.command()(holds.freeze)
 app.command()(repair.approve)
 app.command()(repair.history)
 app.command(hidden=True)(repair.act)
+for module in (stack, importer, image, offload, site, hub, dispatch, agent):
+    app.add_typer(module.commands)
 app.add_typer(lab.app, name="lab")
 
 

@@ -31,11 +31,14 @@ def operator(
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
-    """Run the cluster-wide controllers: holds and repair. One replica leads, and the others stand by."""
+    """Run the controllers for holds, repair, firmware and stacks. One replica leads, and the others stand by."""
+    from gpufleet.firmware import controller as firmware
     from gpufleet.holds import controller as holds
     from gpufleet.kube.election import Election
     from gpufleet.kube.process import Process, ProcessOptions, run_process
     from gpufleet.repair import controller as repair
+    from gpufleet.rollout.settings import OperatorSettings
+    from gpufleet.stack import controller as stack
     from gpufleet.usage.fleet import Fleet
 
     async def lead(process: Process) -> None:
@@ -43,6 +46,9 @@ def operator(
         process.readiness = lambda: ["filling its caches"]
         fleet = Fleet.watch(process)
         holds.start(process, fleet, namespace)
+        settings = OperatorSettings(namespace, action_image, tuple(image_pull_secret or ()), host_root)
+        stack.start(process, fleet, settings)
+        firmware.start(process, fleet, settings)
         await repair.start(
             process, fleet, namespace, action_image, host_root=host_root, pull_secrets=image_pull_secret or ()
         )

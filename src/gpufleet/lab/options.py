@@ -8,6 +8,7 @@ from gpufleet.api.errors import FleetError, InputError
 
 MAX_NODES = 16
 MAX_GPUS = 16
+ADDONS = ("slurm", "dispatch")
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class LabOptions:
     gpus: tuple[str, ...] = ("h100",) * 4  # a model name for each GPU of every node
     simulated: bool = field(default_factory=lambda: os.geteuid() != 0)
     values: dict[str, Any] = field(default_factory=dict)  # chart values, laid over the lab's own
+    addons: tuple[str, ...] = ()
 
     @property
     def node_names(self) -> list[str]:
@@ -31,5 +33,8 @@ class LabOptions:
         for model in self.gpus:
             if model not in MODELS:
                 raise InputError(f"unknown GPU model {model!r}; choose from {', '.join(MODELS)}")
+        for name in self.addons:
+            if name not in ADDONS:
+                raise InputError(f"--with {name} is not available; choose from {', '.join(ADDONS)}")
         if not self.simulated and os.geteuid() != 0:
             raise FleetError("real nodes need root. Run as root, or use --simulated.")

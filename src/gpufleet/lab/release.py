@@ -3,6 +3,7 @@
 import json
 import subprocess
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,13 @@ NAME, NAMESPACE = "gpufleet", "gpufleet-system"
 CHART = Path(__file__).parent / "chart"
 
 
-def install(layout: Layout, extra_values: dict[str, Any]) -> None:
+def install(layout: Layout, extra_values: dict[str, Any], addon_values: Sequence[dict[str, Any]] = ()) -> None:
     stand_ins = {"name": "PYTHONPATH", "value": "/host/opt/standins"}
     image = {"repository": stock.REPOSITORY, "tag": stock.TAG}
     own = {"image": image, "node": {"hostRoot": HOST_ROOT}, "policy": {"mode": "Enforce"}}
     # Helm replaces a list instead of merging it, so the variable that the lab needs goes in last.
     environment = [stand_ins, *extra_values.get("node", {}).get("env", [])]
-    layers = [own, extra_values, {"node": {"env": environment}}]
+    layers = [own, *addon_values, extra_values, {"node": {"env": environment}}]
     argv = [str(programs.path("helm")), "install", NAME, str(CHART.resolve()), f"--namespace={NAMESPACE}"]
     for index, values in enumerate(layers):
         file = layout.directory / f"values-{index}.json"

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 
 from gpufleet.api.errors import FleetError
-from gpufleet.lab import programs, release
+from gpufleet.lab import addons, programs, release
 from gpufleet.lab.api_reader import ApiReader
 from gpufleet.lab.control import ask
 from gpufleet.lab.hardware import recovery
@@ -36,6 +36,8 @@ def start(layout: Layout, record: Record, progress: Callable[[str], None]) -> No
         Machine.create(layout.machine_root(name), name, options.gpus)
         if not options.simulated:
             recovery.install_systemctl(layout.machine_root(name), programs.path("busybox"))
+    for addon in addons.chosen(options):
+        addon.prepare(layout, options)
 
     kind = "simulated" if options.simulated else "real"
     progress(f"Starting Kubernetes {programs.KUBERNETES} with {options.nodes} {kind} node{'s' * (options.nodes > 1)}")
@@ -49,7 +51,7 @@ def start(layout: Layout, record: Record, progress: Callable[[str], None]) -> No
         stock.push_stock_images(Registry(ask(layout, "registry", "host")), layers)
 
     progress("Installing the gpufleet chart")
-    release.install(layout, options.values)
+    release.install(layout, options.values, [addon.values(layout, options) for addon in addons.chosen(options)])
     progress("Waiting for the nodes to publish their GPUs")
     _wait_until_ready(layout, record, check_supervisor)
 
@@ -101,6 +103,8 @@ def _wait_until_ready(layout: Layout, record: Record, check_supervisor: Callable
         if crash := release.crashing_pod(api):
             raise FleetError(crash)
         obstacles[:] = release.obstacles(api, record.options)
+        for addon in addons.chosen(record.options):
+            obstacles.extend(addon.obstacles(layout, api))
         return not obstacles
 
     try:

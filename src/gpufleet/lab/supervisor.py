@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Protocol
 
 from gpufleet.api.errors import FleetError
-from gpufleet.lab import programs
+from gpufleet.lab import addons, programs
 from gpufleet.lab.control_plane import ControlPlane
 from gpufleet.lab.hardware import recovery
 from gpufleet.lab.hardware.machine import Machine
@@ -104,6 +104,7 @@ async def _run_real(layout: Layout, names: list[str], stack: ExitStack) -> None:
     control_plane = stack.enter_context(ControlPlane(layout.control_plane, address=network.HUB_ADDRESS, port=api_port))
     for listener in listeners:
         stack.callback((await network.forward(listener)).close)
+    await _serve_addons(layout, network.HUB_ADDRESS, stack)
     nodes = {name: RealNode(layout, name, control_plane, registry_port) for name in names}
     registries = {"host": f"127.0.0.1:{registry_port}", "pods": f"{network.HUB_ADDRESS}:{registry_port}"}
     await Supervisor(layout, nodes, registries).run()
@@ -116,11 +117,18 @@ async def _run_simulated(layout: Layout, names: list[str], stack: ExitStack) -> 
     _serve_kernel_logs(layout, names, stack)
     _start_registry(layout, "127.0.0.1", registry_port)
     control_plane = stack.enter_context(ControlPlane(layout.control_plane))
+    await _serve_addons(layout, "127.0.0.1", stack)
     async with asyncio.TaskGroup() as tasks:
         nodes = {name: SimulatedNode(layout, name, control_plane, tasks) for name in names}
         for node in nodes.values():
             await node.connect()
         await Supervisor(layout, nodes, dict.fromkeys(("host", "pods"), f"127.0.0.1:{registry_port}")).run()
+
+
+async def _serve_addons(layout: Layout, address: str, stack: ExitStack) -> None:
+    options = layout.read_record().options
+    for addon in addons.chosen(options):
+        await addon.serve(layout, options, address, stack)
 
 
 def _serve_kernel_logs(layout: Layout, names: list[str], stack: ExitStack) -> None:

@@ -63,7 +63,7 @@ def package_layer(scratch: Path) -> Blob:
 def _dependencies() -> list[metadata.Distribution]:
     found: dict[str, metadata.Distribution] = {}
     seen: set[tuple[str, str]] = set()
-    pending = [("gpufleet", "")]
+    pending = [("gpufleet", ""), ("gpufleet", "dispatch")]
     while pending:
         name, extra = wanted = pending.pop()
         if wanted in seen or name in _ONLY_FOR_THE_LAB:

@@ -1,0 +1,1 @@
+"""GPUStack: one vendor's software for a set of nodes."""

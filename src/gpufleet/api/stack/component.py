@@ -1,0 +1,30 @@
+"""The settings that every operand has."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from gpufleet.api.images import REPOSITORY_PATTERN, VERSION_PATTERN
+from gpufleet.api.meta import Manifest, Model, doc
+
+ObjectName = Annotated[str, Meta(max_length=253, pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$")]
+
+
+class Variable(Model):
+    name: Annotated[str, doc("Its name.", min_length=1, max_length=253)]
+    value: Annotated[str, doc("Its value.")] = ""
+    value_from: Annotated[Manifest | None, doc("As in a pod.")] = None
+
+
+class Component(Model, kw_only=True):
+    """One operand. What is left out has the default that this release of gpufleet pins."""
+
+    enabled: Annotated[bool | None, doc("Whether it runs.")] = None
+    image: Annotated[str | None, doc("Its repository, with no tag.", max_length=255, pattern=REPOSITORY_PATTERN)] = None
+    version: Annotated[str | None, doc("A tag, or a digest as sha256:HEX.", pattern=VERSION_PATTERN)] = None
+    image_pull_policy: Annotated[Literal["Always", "IfNotPresent", "Never"] | None, doc("As in a pod.")] = None
+    image_pull_secrets: Annotated[tuple[ObjectName, ...], doc("Secrets in the operands' namespace.")] = ()
+    args: Annotated[tuple[str, ...], doc("Arguments for its main container.")] = ()
+    env: Annotated[tuple[Variable, ...], doc("Variables for its main container. They win over gpufleet's.")] = ()
+    resources: Annotated[Manifest | None, doc("Requests and limits, as in a pod.")] = None
+    host_network: Annotated[bool | None, doc("As in a pod.")] = None

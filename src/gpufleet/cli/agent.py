@@ -1,0 +1,5 @@
+"""`gpufleet agent`."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""The commands that ask the hub."""
+
+import typer
+
+commands = typer.Typer()

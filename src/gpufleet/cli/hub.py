@@ -1,0 +1,5 @@
+"""`gpufleet hub`."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""`gpufleet verify-image`."""
+
+import typer
+
+commands = typer.Typer()

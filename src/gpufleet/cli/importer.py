@@ -1,0 +1,5 @@
+"""`gpufleet import`."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""`gpufleet offload`."""
+
+import typer
+
+commands = typer.Typer()

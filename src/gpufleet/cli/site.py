@@ -1,0 +1,5 @@
+"""`gpufleet site`."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""`gpufleet render`."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,1 @@
+"""Functions and tasks from a hub: the cluster agent and the protocol that it speaks."""

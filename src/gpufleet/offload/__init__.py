@@ -1,0 +1,1 @@
+"""Pods on Slurm: the virtual kubelet, the site server and the protocol between them."""

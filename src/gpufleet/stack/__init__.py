@@ -1,0 +1,1 @@
+"""Installs and upgrades the vendors' software."""
