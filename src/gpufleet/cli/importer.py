@@ -1,5 +1,28 @@
 """`gpufleet import`."""
 
+import sys
+from typing import Annotated
+
 import typer
 
+from gpufleet.api.names import Vendor
+from gpufleet.cli.output import print_manifests, printable
+
 commands = typer.Typer()
+
+
+@commands.command("import")
+def import_(
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="YAML or JSON; - is standard input.")],
+    vendor: Annotated[
+        Vendor | None, typer.Option(case_sensitive=False, help="Whose Helm values these are, if they do not show it.")
+    ] = None,
+) -> None:
+    """Turn vendors' policies and Helm values into gpufleet resources."""
+    from gpufleet.cli.files import display_name, read_documents
+    from gpufleet.importer.convert import convert
+
+    imported = convert([(display_name(file), each) for file in files for each in read_documents(file)], vendor)
+    for remark in imported.remarks:
+        print(printable(remark), file=sys.stderr)
+    print_manifests(imported.resources)

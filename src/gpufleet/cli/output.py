@@ -31,6 +31,13 @@ def report(result: object, output: Format, as_table: Callable[[], None]) -> None
         as_table()
 
 
+def print_manifests(manifests: Iterable[object]) -> None:
+    """YAML documents for `kubectl apply`."""
+    import msgspec
+
+    sys.stdout.buffer.write(b"---\n".join(map(msgspec.yaml.encode, manifests)))
+
+
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Aligned columns, as kubectl prints them. Control characters in cells never reach the terminal."""
     lines = [list(headers), *([printable(str(cell)) for cell in row] for row in rows)]

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from gpufleet.api.errors import FleetError
@@ -23,25 +24,47 @@ WAY_OUT = (
 
 def unpacked() -> Path:
     """A directory whose `run/` holds each of PROGRAMS."""
-    return cached("debian", [*PACKAGES, platform.freedesktop_os_release().get("VERSION_CODENAME", "")], _fill)
+
+    def fill(root: Path) -> None:
+        try:
+            _unpack(root, PACKAGES, containerd=True)
+        except FleetError as error:
+            raise FleetError(f"{error}\n{WAY_OUT}") from None
+        (root / "run").mkdir()
+        for name in PROGRAMS:
+            _expose(root, name)
+
+    return cached("debian", [*PACKAGES, _release()], fill)
 
 
-def _fill(root: Path) -> None:
+def packages(name: str, wanted: Sequence[str]) -> Path:
+    """A root directory holding these packages, and whichever of their dependencies the host lacks."""
+    return cached(name, [*wanted, _release()], lambda root: _unpack(root, wanted))
+
+
+def library_path(root: Path) -> str:
+    """LD_LIBRARY_PATH for the programs unpacked there."""
+    return ":".join(str(root / at / f"{platform.machine()}-linux-gnu") for at in ("usr/lib", "lib"))
+
+
+def _release() -> str:
+    return platform.freedesktop_os_release().get("VERSION_CODENAME", "")
+
+
+def _unpack(root: Path, wanted: Sequence[str], *, containerd: bool = False) -> None:
+    names = ", ".join(["containerd", *wanted] if containerd else wanted)
     if not shutil.which("apt-get"):
-        raise FleetError(f"this host has no apt-get to fetch programs with. {WAY_OUT}")
-    announce(f"Fetching containerd, {', '.join(PACKAGES)} from this host's apt mirror (once; nothing is installed)")
+        raise FleetError(f"this host has no apt-get to fetch {names} with.")
+    announce(f"Fetching {names} from this host's apt mirror (once; nothing is installed)")
     with tempfile.TemporaryDirectory(dir=root) as scratch:
-        for archive in _download(Path(scratch)):
+        for archive in _download(Path(scratch), wanted, containerd):
             _run("dpkg-deb", "--extract", str(archive), str(root))
-    (root / "run").mkdir()
-    for name in PROGRAMS:
-        _expose(root, name)
 
 
-def _download(scratch: Path) -> list[Path]:
+def _download(scratch: Path, wanted: Sequence[str], containerd: bool) -> list[Path]:
     system = platform.freedesktop_os_release()
-    release = system.get("VERSION_CODENAME", "")
-    newer = CONTAINERD_RELEASE.get(release)
+    release = _release()
+    newer = CONTAINERD_RELEASE.get(release) if containerd else None
     mirror = _mirror(release)
     suites, components = [release], "main"
     if newer:
@@ -73,14 +96,12 @@ def _download(scratch: Path) -> list[Path]:
     """)
     apt = ("apt-get", "--quiet", "--yes", "--config-file", str(scratch / "apt.conf"))
     _run(*apt, "update")
+    pinned = [f"{package}/{release}" if newer else package for package in wanted]
     # This also brings whichever of their libraries the host lacks.
-    _run(*apt, "install", "--download-only", "--reinstall", "--no-install-recommends", *_at(release, newer))
-    _run(*apt, "download", f"containerd/{newer}" if newer else "containerd", cwd=scratch / "archives")
+    _run(*apt, "install", "--download-only", "--reinstall", "--no-install-recommends", *pinned)
+    if containerd:
+        _run(*apt, "download", f"containerd/{newer}" if newer else "containerd", cwd=scratch / "archives")
     return sorted((scratch / "archives").glob("*.deb"))
-
-
-def _at(release: str, newer: str | None) -> list[str]:
-    return [f"{package}/{release}" if newer else package for package in PACKAGES]
 
 
 def _mirror(release: str) -> str:
@@ -88,7 +109,7 @@ def _mirror(release: str) -> str:
     for line in targets.splitlines():
         if line.startswith(f"{release} main "):
             return line.split()[2]
-    raise FleetError(f"apt has no source for this host's release ({release or 'unknown'}). {WAY_OUT}")
+    raise FleetError(f"apt has no source for this host's release ({release or 'unknown'}).")
 
 
 def _expose(root: Path, name: str) -> None:
@@ -97,7 +118,7 @@ def _expose(root: Path, name: str) -> None:
     if name in ("busybox", "containerd"):
         exposed.symlink_to(program)
         return
-    libraries = ":".join(str(root / at / f"{platform.machine()}-linux-gnu") for at in ("usr/lib", "lib"))
+    libraries = library_path(root)
     exposed.write_text(f'#!/bin/sh\nLD_LIBRARY_PATH={shlex.quote(libraries)} exec {shlex.quote(str(program))} "$@"\n')
     exposed.chmod(0o755)
 
@@ -105,5 +126,5 @@ def _expose(root: Path, name: str) -> None:
 def _run(*argv: str, cwd: Path | None = None) -> str:
     done = subprocess.run(argv, cwd=cwd, capture_output=True, text=True, env={**os.environ, "LC_ALL": "C"})
     if done.returncode:
-        raise FleetError(f"{argv[0]} failed:\n{done.stderr.strip()[-1000:]}\n{WAY_OUT}")
+        raise FleetError(f"{argv[0]} failed:\n{done.stderr.strip()[-1000:]}")
     return done.stdout

@@ -1,0 +1,153 @@
+"""YAML and JSON as people keep them."""
+
+import difflib
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import msgspec
+import yaml
+from msgspec import inspect as types
+
+from gpufleet.api.errors import InputError
+from gpufleet.api.meta import Manifest, Metadata
+
+T = TypeVar("T")
+
+MAX_DEPTH = 100
+MAX_ALIASED_VALUES = 1_000_000
+
+
+class _Loader(yaml.CSafeLoader):
+    """Versions such as 535.10, device ids such as 0x56c0, and dates stay as they were typed."""
+
+    def number(self, node: yaml.ScalarNode) -> int | float | str:
+        if node.tag.endswith(":int"):
+            return self.construct_yaml_int(node) if re.fullmatch(r"[-+]?\d{1,30}", node.value) else str(node.value)
+        value = self.construct_yaml_float(node)
+        return value if repr(value) == node.value else str(node.value)
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode) or key.value in seen:
+                problem = f"{key.value} is given twice" if isinstance(key.value, str) else "a key must be text"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            if key.value != "<<":
+                seen.add(key.value)
+                key.tag = "tag:yaml.org,2002:str"
+        return super().construct_mapping(node, deep)
+
+
+for _tag in ("int", "float"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.number)
+for _tag in ("timestamp", "binary", "value"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
+
+
+def parse_documents(data: bytes, source: str) -> list[Manifest]:
+    """Every mapping in a file, with arrays and `kind: List` opened up. `source` names the file in errors."""
+    try:
+        try:
+            documents = [json.loads(data, object_pairs_hook=_without_repeats)]
+        except json.JSONDecodeError:
+            _refuse_bombs(data)
+            documents = list(yaml.load_all(data, _Loader))
+        return list(_opened(documents))
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise InputError(f"{source}: {line}not valid YAML or JSON: {error.problem}") from None
+    except (UnicodeDecodeError, yaml.YAMLError):
+        raise InputError(f"{source}: this is not UTF-8 text") from None
+    except RecursionError:
+        raise InputError(f"{source}: it is nested more than {MAX_DEPTH} deep") from None
+    except ValueError as error:
+        raise InputError(f"{source}: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Manifest:
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):
+        raise ValueError(f"{next(key for key, _ in pairs if mapping.pop(key, pairs) is pairs)} is given twice")
+    return mapping
+
+
+def _refuse_bombs(data: bytes) -> None:
+    """Before the loader, which recurses in C, and whose aliases cost nothing until they are walked."""
+    values = aliased = 0
+    sizes: dict[str | None, int] = {}
+    open_at: list[tuple[str | None, int]] = []
+    for event in yaml.parse(data, _Loader):
+        values += 1
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_at.append((event.anchor, values))
+            sizes[event.anchor] = MAX_ALIASED_VALUES + 1  # until it ends, an alias to it is a cycle
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = open_at.pop()
+            sizes[anchor] = values - start
+        elif isinstance(event, yaml.AliasEvent):
+            values += sizes.get(event.anchor, 0)
+            aliased += sizes.get(event.anchor, 0)
+        if len(open_at) > MAX_DEPTH:
+            raise RecursionError
+        if aliased > MAX_ALIASED_VALUES:
+            raise ValueError(f"its aliases stand for more than {MAX_ALIASED_VALUES} values")
+
+
+def _opened(documents: list[Any]) -> Iterator[Manifest]:
+    for document in documents:
+        if isinstance(document, list):
+            yield from _opened(document)
+        elif not isinstance(document, dict):
+            if document is not None:
+                raise ValueError(f"expected `key: value` lines or a JSON object, not {str(document)[:40]!r}")
+        elif str(document.get("kind", "")).lower().endswith("list") and "items" in document:
+            yield from _opened([document["items"]])
+        else:
+            yield document
+
+
+def convert_strictly(data: Manifest, cls: type[T], source: str) -> T:
+    """`data` as a `cls`. As on the API server, a null is left out and an unknown field is an error."""
+    if hasattr(cls, "KIND"):
+        data = {key: value for key, value in data.items() if key not in ("apiVersion", "kind")}
+    unknown: list[str] = []
+    known = _known(data, types.type_info(cls), "", unknown)
+    if unknown:
+        raise InputError(f"{source}: {'; '.join(unknown[:20])}")
+    try:
+        return msgspec.convert(known, cls)
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).partition(" - at `$.")
+        if path and "matching regex" in problem:
+            problem = f"{_value_at(known, path)!r:.200} is not a valid value"
+        raise InputError(f"{source}: {path[:-1]}: {problem}" if path else f"{source}: {problem}") from None
+
+
+def _value_at(value: Any, path: str) -> Any:
+    for step in re.findall(r"\w+", path):
+        value = value[int(step)] if isinstance(value, list) else value.get(step, value)
+    return value
+
+
+def _known(value: Any, schema: types.Type, path: str, unknown: list[str]) -> Any:
+    match schema, value:
+        case types.Metadata(), _:
+            return _known(value, schema.type, path, unknown)
+        case types.UnionType(), _:
+            members = [each for each in schema.types if not isinstance(each, types.NoneType)]
+            return _known(value, members[0], path, unknown) if len(members) == 1 else value
+        case types.VarTupleType() | types.ListType(), list():
+            return [_known(item, schema.item_type, f"{path}[{at}]", unknown) for at, item in enumerate(value)]
+        case types.DictType(), dict():
+            return {key: _known(item, schema.value_type, f"{path}.{key}", unknown) for key, item in value.items()}
+        case types.StructType(), dict() if schema.cls is not Metadata:
+            fields = {field.encode_name: field.type for field in schema.fields}
+            spellings = {name.lower(): name for name in fields}
+            for key in (key for key in value if key not in fields):
+                hints = [f" (is it {spellings[near]}?)" for near in difflib.get_close_matches(key.lower(), spellings)]
+                unknown.append(f"unknown field {f'{path}.{key}'.lstrip('.')}{''.join(hints[:1])}")
+            given = ((key, item) for key, item in value.items() if key in fields and item is not None)
+            return {key: _known(item, fields[key], f"{path}.{key}", unknown) for key, item in given}
+    return value

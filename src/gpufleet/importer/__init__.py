@@ -1,0 +1,1 @@
+"""Vendors' resources and Helm values, turned into ours."""
