@@ -11,22 +11,23 @@ from gpufleet.api.stack.kmm import RegistryTLS
 
 Image = Annotated[str, Meta(max_length=MAX_REFERENCE_LENGTH, pattern=REFERENCE_PATTERN)]
 HostDirectory = Annotated[str, Meta(max_length=1024, pattern=r"^/")]
+Repository = Annotated[str, Meta(max_length=255, pattern=REPOSITORY_PATTERN)]
+Registry = Annotated[str, Meta(max_length=255, pattern=r"^[-a-zA-Z0-9_.:/]+$")]
+Line = Annotated[str, Meta(max_length=1024, pattern=r"^[ -~]+$")]
+Port = Annotated[int, Meta(ge=1, le=65535)]
 Address = Annotated[str, Meta(max_length=1024, pattern=r"^https?://[!-~]+$")]
 
 
 class DriverBuild(Model):
     """Where the build of a missing image gets its parts."""
 
-    base_image_registry: Annotated[
-        str | None, doc("A mirror of the operating systems' base images.", max_length=255, pattern=r"^[-\w.:/]+$")
-    ] = None
+    base_image_registry: Annotated[Registry | None, doc("A mirror of the operating systems' base images.")] = None
     base_image_registry_tls: RegistryTLS | None = field(default=None, name="baseImageRegistryTLS")
     repo_url: Annotated[Address, doc("AMD's package site, or a mirror of it.")] = field(
         default="https://repo.radeon.com", name="repoURL"
     )
     package_repo_url: Annotated[
-        str | None,
-        doc("The repository itself; for Ubuntu, with its suite and component.", max_length=1024, pattern=r"^[ -~]+$"),
+        Line | None, doc("The repository itself; for Ubuntu, with its suite and component.")
     ] = field(default=None, name="packageRepoURL")
     gpg_key_url: Annotated[Address | None, doc("The key that signs it.")] = field(default=None, name="gpgKeyURL")
 
@@ -43,12 +44,7 @@ class AmdDriver(Model):
 
     version: Annotated[str, doc("A release in AMD's repository.", max_length=32, pattern=r"^[0-9][-.0-9a-zA-Z]*$")]
     image: Annotated[
-        str | None,
-        doc(
-            "The repository for its images, tagged OS-KERNEL-VERSION. Only OpenShift has a default.",
-            max_length=255,
-            pattern=REPOSITORY_PATTERN,
-        ),
+        Repository | None, doc("The repository for its images, tagged OS-KERNEL-VERSION. Only OpenShift has a default.")
     ] = None
     image_pull_secret: Annotated[ObjectName | None, doc("To pull images, and push those that are built.")] = None
     registry_tls: RegistryTLS | None = field(default=None, name="registryTLS")
@@ -72,7 +68,7 @@ class ExporterService(Model):
     """The Service in front of the exporter. Each node answers for itself."""
 
     type: Annotated[Literal["ClusterIP", "NodePort"], doc("As in a Service.")] = "ClusterIP"
-    node_port: Annotated[int | None, doc("For type NodePort.", ge=1, le=65535)] = None
+    node_port: Annotated[Port | None, doc("For type NodePort.")] = None
     annotations: Annotated[dict[str, str], doc("On the Service.")] = {}
 
 
@@ -93,13 +89,13 @@ class ExporterProxy(Model):
     client_ca_config_map: Annotated[ObjectName | None, doc("A ConfigMap whose ca.crt signs clients.")] = field(
         default=None, name="clientCAConfigMap"
     )
-    client_name: Annotated[str | None, doc("A client that may read with no RBAC rule.", max_length=253)] = None
+    client_name: Annotated[Line | None, doc("A client that may read with no RBAC rule.")] = None
 
 
 class AmdExporter(Component, kw_only=True):
     """Metrics and health. It runs unless `enabled` is false."""
 
-    port: Annotated[int, doc("Where it serves metrics.", ge=1, le=65535)] = 5000
+    port: Annotated[Port, doc("Where it serves metrics.")] = 5000
     config_map: Annotated[ObjectName | None, doc("A ConfigMap with its config.json.")] = None
     pod_resources_path: Annotated[HostDirectory, doc("The directory of the kubelet's pod-resources socket.")] = (
         "/var/lib/kubelet/pod-resources"
