@@ -1,10 +1,183 @@
 """GPUStack."""
 
-from gpufleet.api.meta import Kind, Object
-from gpufleet.api.names import API_VERSION
+from enum import StrEnum
+from typing import Annotated, ClassVar, Literal
+
+from msgspec import Meta, field
+
+from gpufleet.api.images import RegistryAccess
+from gpufleet.api.meta import Conditions, Kind, Manifest, Model, Object, Time, doc
+from gpufleet.api.names import API_VERSION, Vendor
+from gpufleet.api.stack.amd import AmdStack
+from gpufleet.api.stack.component import ObjectName
+from gpufleet.api.stack.intel import IntelStack
+from gpufleet.api.stack.nvidia import NvidiaStack
+
+MAX_NAME_LENGTH = 63
+LabelValue = Annotated[str, Meta(max_length=63, pattern=r"^([A-Za-z0-9]([-_.A-Za-z0-9]*[A-Za-z0-9])?)?$")]
+
+
+class StackAllocator(StrEnum):
+    GPUFLEET = "gpufleet"
+    DEVICE_PLUGIN = "devicePlugin"
+    DRA = "dra"
+
+
+def _count_or_share(name: str) -> Manifest:
+    value = f"self.{name}"
+    return {
+        "rule": f"!has({value}) || (type({value}) == int ? {value} >= 1 : {value}.matches('^(100|[1-9][0-9]?)%$'))",
+        "message": "must be a count of at least 1, or a share from 1% to 100%",
+        "fieldPath": f".{name}",
+    }
+
+
+class PodToleration(Model):
+    key: Annotated[str, doc("As in a pod.")] = ""
+    operator: Annotated[Literal["Equal", "Exists"] | None, doc("As in a pod.")] = None
+    value: Annotated[str, doc("As in a pod.")] = ""
+    effect: Annotated[Literal["", "NoSchedule", "PreferNoSchedule", "NoExecute"], doc("As in a pod.")] = ""
+    toleration_seconds: Annotated[int | None, doc("As in a pod.")] = None
+
+
+class PodSettings(Model):
+    """Settings for the pods of all operands."""
+
+    RULES: ClassVar = (_count_or_share("maxUnavailable"),)
+    labels: Annotated[dict[str, LabelValue], doc("Added to them. An operand's own labels win.")] = {}
+    annotations: Annotated[dict[str, str], doc("Added to them. An operand's own annotations win.")] = {}
+    tolerations: Annotated[
+        tuple[PodToleration, ...], doc("Added to those for gpufleet's and the vendor's taints.")
+    ] = ()
+    priority_class_name: Annotated[str, doc("As in a pod.", max_length=253)] = "system-node-critical"
+    security_context: Annotated[Manifest | None, doc("As in a pod.")] = None
+    image_pull_secrets: Annotated[tuple[ObjectName, ...], doc("Secrets in the operands' namespace.")] = ()
+    update_strategy: Annotated[
+        Literal["RollingUpdate", "OnDelete"], doc("How operands other than drivers are restarted after a change.")
+    ] = "RollingUpdate"
+    max_unavailable: Annotated[int | str, doc("For RollingUpdate: pods of one operand that restart at a time.")] = 1
+
+
+class WaitForJobs(Model):
+    """A node is closed to new pods, and drained only when these have ended."""
+
+    pod_selector: Annotated[str, doc("A label selector, as for kubectl.", min_length=1, max_length=1024)]
+    timeout_seconds: Annotated[int, doc("After this long the drain starts anyway. 0 waits for ever.", ge=0)] = 0
+
+
+class Upgrade(Model):
+    """How nodes move to a new driver or allocator. Each does so under a NodeHold, within the FleetPolicy's budget."""
+
+    RULES: ClassVar = (_count_or_share("maxParallel"),)
+    paused: Annotated[bool, doc("No further node starts. Those under way finish.")] = False
+    canary: Annotated[int, doc("Nodes that must validate before any other starts.", ge=0)] = 1
+    max_parallel: Annotated[int | str, doc("Nodes in a wave: a count, or a share of the stack's nodes.")] = "25%"
+    max_failures: Annotated[
+        int, doc("It halts when more nodes than this have failed, or have new faults. A canary always halts it.", ge=0)
+    ] = 1
+    drain: Annotated[Literal["GPUs", "Node"], doc("The holds' scope: evict the users of GPUs, or all pods.")] = "GPUs"
+    wait_for_jobs: WaitForJobs | None = None
+    drain_timeout_seconds: Annotated[
+        int, doc("After this long a hold is Overdue. Nothing is forced.", ge=1, le=2592000)
+    ] = 1800
+    validation_timeout_seconds: Annotated[
+        int, doc("How long a drained node may take to validate before it has failed.", ge=1, le=86400)
+    ] = 1800
+    verify_images: Annotated[bool, doc("Find a driver's images in their registry before any node is held.")] = True
+
+
+class Monitoring(Model):
+    """The operator's own metrics about stacks."""
+
+    enabled: Annotated[bool, doc("Make a Service and, given their CRDs, a ServiceMonitor and a PrometheusRule.")] = True
+    labels: Annotated[dict[str, LabelValue], doc("For Prometheus to select the last two by.")] = {}
+
+
+class GPUStackSpec(Model):
+    RULES: ClassVar = (
+        {
+            "rule": "[has(self.nvidia), has(self.intel), has(self.amd)].filter(given, given).size() == 1",
+            "message": "needs exactly one of nvidia, intel and amd",
+        },
+        {
+            "rule": "has(self.nvidia) == has(oldSelf.nvidia) && has(self.intel) == has(oldSelf.intel)",
+            "message": "the vendor cannot be changed: create another stack",
+        },
+    )
+    nvidia: NvidiaStack | None = None
+    intel: IntelStack | None = None
+    amd: AmdStack | None = None
+    node_selector: Annotated[
+        dict[str, LabelValue], doc("Labels that a node with this vendor's GPUs must have.", max_length=64)
+    ] = {}
+    allocator: Annotated[
+        StackAllocator, doc("Who hands out the GPUs: gpufleet, or the vendor's device plugin or DRA driver.")
+    ] = StackAllocator.GPUFLEET
+    pods: PodSettings = field(default_factory=PodSettings)
+    upgrade: Upgrade = field(default_factory=Upgrade)
+    startup_taint: Annotated[
+        bool, doc("Lift the taint gpufleet.dev/starting, which nodes register with, when a node validates.")
+    ] = False
+    pod_security_labels: Annotated[bool, doc("Label the operands' namespace as privileged for Pod Security.")] = False
+    monitoring: Monitoring = field(default_factory=Monitoring)
+    registry: RegistryAccess = field(default_factory=RegistryAccess)
+
+
+class NodeProblem(Model):
+    node: Annotated[str, doc("The node's name.")]
+    link: Annotated[str, doc("The first thing that is not in place, such as driver.")]
+    message: Annotated[str, doc("What is wrong with it.")]
+
+
+class RolloutStatus(Model):
+    """Nodes on their way to the spec's driver and allocator."""
+
+    pending: Annotated[int, doc("Nodes that have yet to start.")] = 0
+    in_progress: Annotated[int, doc("Nodes that are held for it.")] = 0
+    failed: Annotated[int, doc("Nodes that did not validate, or have new faults.")] = 0
+    target: Annotated[str, doc("A digest of the driver's settings and the allocator.")] = ""
+    started_at: Annotated[Time | None, doc("When the spec first asked for this target.")] = None
+
+
+class GPUStackStatus(Model):
+    observed_generation: Annotated[int, doc("The generation that this status describes.")] = 0
+    conditions: Conditions = ()
+    vendor: Annotated[str, doc("Whose section the spec has.")] = ""
+    namespace: Annotated[str, doc("Where the operands run.")] = ""
+    nodes: Annotated[int, doc("Nodes that it manages.")] = 0
+    validated: Annotated[int, doc("Those of them on which every link is in place.")] = 0
+    refused: Annotated[int, doc("Nodes that it selects, and leaves to another stack or to a vendor's operator.")] = 0
+    problems: Annotated[tuple[NodeProblem, ...], doc("Up to 50 nodes that are refused, failed or not validated.")] = ()
+    skipped: Annotated[tuple[str, ...], doc("Kinds that the cluster lacks, and objects that another owns.")] = ()
+    rollout: RolloutStatus = field(default_factory=RolloutStatus)
 
 
 class GPUStack(Object, kw_only=True):
-    """One vendor's software for a set of nodes."""
+    """One vendor's software for a set of nodes.
+
+    Condition `Applied` says whether the operands match the spec, and why not. `Progressing` says whether nodes are
+    moving to a new driver or allocator, or what stops them. `Ready` is true when every node is current and validated.
+    """
 
     KIND = Kind(API_VERSION, "GPUStack", "gpustacks")
+    COLUMNS: ClassVar = {
+        "Vendor": ".status.vendor",
+        "Nodes": ".status.nodes",
+        "Validated": ".status.validated",
+        "Ready": '.status.conditions[?(@.type=="Ready")].status',
+        "Reason": '.status.conditions[?(@.type=="Ready")].reason',
+    }
+    RULES: ClassVar = (
+        {
+            "rule": f"size(self.metadata.name) <= {MAX_NAME_LENGTH}",
+            "message": f"metadata.name may have at most {MAX_NAME_LENGTH} characters, as it is a label's value",
+        },
+    )
+    spec: GPUStackSpec
+    status: GPUStackStatus = field(default_factory=GPUStackStatus)
+
+    @property
+    def vendor(self) -> Vendor:
+        if self.spec.nvidia is not None:
+            return Vendor.NVIDIA
+        return Vendor.INTEL if self.spec.intel is not None else Vendor.AMD

@@ -1,0 +1,25 @@
+"""Names and label values that are valid and distinct, whatever they are made from."""
+
+import re
+
+from gpufleet.api.names import digest
+
+LIMIT = 63
+
+
+def object_name(*parts: str, limit: int = LIMIT) -> str:
+    """Valid for every kind, a Service included. Parts that had to be changed or joined ambiguously add a digest."""
+    parts = tuple(filter(None, parts))
+    text = "-".join(parts)
+    plain = re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", text) and not any("-" in part for part in parts[1:])
+    if plain and len(text) <= limit:
+        return text
+    stem = re.sub(r"[^a-z0-9]+", "-", text.lower()).lstrip("-0123456789")
+    return f"{stem[: limit - 11].rstrip('-') or 'x'}-{digest(*parts)}"
+
+
+def label_value(text: str) -> str:
+    if len(text) <= LIMIT and re.fullmatch(r"([A-Za-z0-9]([-_.A-Za-z0-9]*[A-Za-z0-9])?)?", text):
+        return text
+    stem = re.sub(r"[^-_.A-Za-z0-9]", "_", text)[: LIMIT - 11].strip("-_.")
+    return f"{stem or 'x'}-{digest(text)}"
