@@ -19,17 +19,2969 @@ spec:
     subresources:
       status: {}
     additionalPrinterColumns:
+    - name: Vendor
+      type: string
+      jsonPath: .status.vendor
+    - name: Nodes
+      type: integer
+      jsonPath: .status.nodes
+    - name: Validated
+      type: integer
+      jsonPath: .status.validated
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
     schema:
       openAPIV3Schema:
-        description: One vendor's software for a set of nodes.
+        description: 'One vendor''s software for a set of nodes.
+
+
+          Condition `Applied` says whether the operands match the spec, and why not. `Progressing` says whether nodes are
+
+          moving to a new driver or allocator, or what stops them. `Ready` is true when every node is current and validated.'
         type: object
         properties:
+          spec:
+            type: object
+            properties:
+              nvidia:
+                description: NVIDIA's operands. Each is on unless its description says otherwise.
+                type: object
+                properties:
+                  runtimeClass:
+                    type: string
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                    maxLength: 63
+                    description: 'The RuntimeClass and its handler. Default: "nvidia".'
+                  injection:
+                    type: string
+                    enum:
+                    - CDI
+                    - Legacy
+                    - NRI
+                    description: 'How GPUs reach containers: by CDI, by CDI and the toolkit''s NRI plugin, or by NVIDIA''s
+                      runtime alone. Default: "CDI".'
+                  migStrategy:
+                    type: string
+                    enum:
+                    - mixed
+                    - none
+                    - single
+                    description: 'How MIG devices are offered. Default: "single".'
+                  hostRoot:
+                    type: string
+                    pattern: ^/
+                    maxLength: 1024
+                    description: 'The host''s root file system. Default: "/".'
+                  driverRoot:
+                    type: string
+                    pattern: ^/
+                    maxLength: 1024
+                    description: 'Where a driver that is not in that root lies. Default: "/run/nvidia/driver".'
+                  openShiftDriverToolkit:
+                    type: boolean
+                    description: 'On OpenShift, build modules with the Driver Toolkit. Default: true.'
+                  driver:
+                    type: object
+                    properties:
+                      enabled:
+                        type: boolean
+                        description: Whether it runs.
+                      image:
+                        type: string
+                        pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*$
+                        maxLength: 255
+                        description: Its repository, with no tag.
+                      version:
+                        type: string
+                        pattern: ^([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}|([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}@)?sha256:[0-9a-f]{64})$
+                        description: A tag, or a digest as sha256:HEX.
+                      imagePullPolicy:
+                        type: string
+                        enum:
+                        - Always
+                        - IfNotPresent
+                        - Never
+                        description: As in a pod.
+                      imagePullSecrets:
+                        type: array
+                        items:
+                          type: string
+                          pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                          maxLength: 253
+                        description: Secrets in the operands' namespace.
+                      args:
+                        type: array
+                        items:
+                          type: string
+                        description: Arguments for its main container.
+                      env:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              minLength: 1
+                              maxLength: 253
+                              description: Its name.
+                            value:
+                              type: string
+                              description: Its value.
+                            valueFrom:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              description: As in a pod.
+                          required:
+                          - name
+                        description: Variables for its main container. They win over gpufleet's.
+                      resources:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: Requests and limits, as in a pod.
+                      hostNetwork:
+                        type: boolean
+                        description: As in a pod.
+                      kernelModuleConfigMap:
+                        type: string
+                        pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                        maxLength: 253
+                        description: A ConfigMap of module parameters, with keys such as nvidia.conf.
+                      precompiled:
+                        type: boolean
+                        description: Use an image built for each kernel. The version is then a branch.
+                      kernelModuleType:
+                        type: string
+                        enum:
+                        - auto
+                        - open
+                        - proprietary
+                        description: 'Which modules to load. Default: "auto".'
+                      rdma:
+                        type: object
+                        properties:
+                          enabled:
+                            type: boolean
+                            description: Load nvidia-peermem.
+                          useHostMofed:
+                            type: boolean
+                            description: The network driver is installed on the host.
+                        description: GPUDirect RDMA.
+                      gds:
+                        description: GPUDirect Storage. Off by default.
+                        type: object
+                        properties:
+                          enabled:
+                            type: boolean
+                            description: Whether it runs.
+                          image:
+                            type: string
+                            pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*$
+                            maxLength: 255
+                            description: Its repository, with no tag.
+                          version:
+                            type: string
+                            pattern: ^([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}|([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}@)?sha256:[0-9a-f]{64})$
+                            description: A tag, or a digest as sha256:HEX.
+                          imagePullPolicy:
+                            type: string
+                            enum:
+                            - Always
+                            - IfNotPresent
+                            - Never
+                            description: As in a pod.
+                          imagePullSecrets:
+                            type: array
+                            items:
+                              type: string
+                              pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                              maxLength: 253
+                            description: Secrets in the operands' namespace.
+                          args:
+                            type: array
+                            items:
+                              type: string
+                            description: Arguments for its main container.
+                          env:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 253
+                                  description: Its name.
+                                value:
+                                  type: string
+                                  description: Its value.
+                                valueFrom:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  description: As in a pod.
+                              required:
+                              - name
+                            description: Variables for its main container. They win over gpufleet's.
+                          resources:
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            description: Requests and limits, as in a pod.
+                          hostNetwork:
+                            type: boolean
+                            description: As in a pod.
+                      gdrcopy:
+                        description: GDRCopy. Off by default.
+                        type: object
+                        properties:
+                          enabled:
+                            type: boolean
+                            description: Whether it runs.
+                          image:
+                            type: string
+                            pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*$
+                            maxLength: 255
+                            description: Its repository, with no tag.
+                          version:
+                            type: string
+                            pattern: ^([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}|([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}@)?sha256:[0-9a-f]{64})$
+                            description: A tag, or a digest as sha256:HEX.
+                          imagePullPolicy:
+                            type: string
+                            enum:
+                            - Always
+                            - IfNotPresent
+                            - Never
+                            description: As in a pod.
+                          imagePullSecrets:
+                            type: array
+                            items:
+                              type: string
+                              pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                              maxLength: 253
+                            description: Secrets in the operands' namespace.
+                          args:
+                            type: array
+                            items:
+                              type: string
+                            description: Arguments for its main container.
+                          env:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 253
+                                  description: Its name.
+                                value:
+                                  type: string
+                                  description: Its value.
+                                valueFrom:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  description: As in a pod.
+                              required:
+                              - name
+                            description: Variables for its main container. They win over gpufleet's.
+                          resources:
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            description: Requests and limits, as in a pod.
+                          hostNetwork:
+                            type: boolean
+                            description: As in a pod.
+                      repoConfigMap:
+                        type: string
+                        pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                        maxLength: 253
+                        description: A ConfigMap of package repository files.
+                      certConfigMap:
+                        type: string
+                        pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                        maxLength: 253
+                        description: A ConfigMap of CA certificates for the repositories.
+                      topologyConfigMap:
+                        type: string
+                        pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                        maxLength: 253
+                        description: A ConfigMap with the key nvidia-topologyd.conf.
+                      licensing:
+                        type: object
+                        properties:
+                          secret:
+                            type: string
+                            pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                            maxLength: 253
+                            description: A Secret with gridd.conf and the token.
+                          configMap:
+                            type: string
+                            pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                            maxLength: 253
+                            description: A ConfigMap with the same keys, in place of the Secret.
+                          token:
+                            type: boolean
+                            description: 'It also has the key client_configuration_token.tok. Default: true.'
+                        description: The licence of a vGPU guest driver.
+                      envSecret:
+                        type: string
+                        pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                        maxLength: 253
+                        description: A Secret whose keys become variables.
+                      startupProbe:
+                        description: Timing of the check that the driver has come up.
+                        type: object
+                        properties:
+                          initialDelaySeconds:
+                            type: integer
+                            minimum: 0
+                            description: As in a pod.
+                          periodSeconds:
+                            type: integer
+                            minimum: 1
+                            description: As in a pod.
+                          timeoutSeconds:
+                            type: integer
+                            minimum: 1
+                            description: As in a pod.
+                          successThreshold:
+                            type: integer
+                            minimum: 1
+                            description: As in a pod.
+                          failureThreshold:
+                            type: integer
+                            minimum: 1
+                            description: As in a pod.
+                      livenessProbe:
+                        description: Restart the driver when nvidia-smi fails.
+                        type: object
+                        properties:
+                          initialDelaySeconds:
+                            type: integer
+                            minimum: 0
+                            description: As in a pod.
+                          periodSeconds:
+                            type: integer
+                            minimum: 1
+                            description: As in a pod.
+                          timeoutSeconds:
+                            type: integer
+                            minimum: 1
+                            description: As in a pod.
+                          successThreshold:
+                            type: integer
+                            minimum: 1
+                            description: As in a pod.
+                          failureThreshold:
+                            type: integer
+                            minimum: 1
+                            description: As in a pod.
+                      readinessProbe:
+                        description: Count the driver as unready when nvidia-smi fails.
+                        type: object
+                        properties:
+                          initialDelaySeconds:
+                            type: integer
+                            minimum: 0
+                            description: As in a pod.
+                          periodSeconds:
+                            type: integer
+                            minimum: 1
+                            description: As in a pod.
+                          timeoutSeconds:
+                            type: integer
+                            minimum: 1
+                            description: As in a pod.
+                          successThreshold:
+                            type: integer
+                            minimum: 1
+                            description: As in a pod.
+                          failureThreshold:
+                            type: integer
+                            minimum: 1
+                            description: As in a pod.
+                    description: The driver. Turn it off where the host has one.
+                  driverManager:
+                    description: Unloads the last driver. It never evicts or drains.
+                    type: object
+                    properties:
+                      enabled:
+                        type: boolean
+                        description: Whether it runs.
+                      image:
+                        type: string
+                        pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*$
+                        maxLength: 255
+                        description: Its repository, with no tag.
+                      version:
+                        type: string
+                        pattern: ^([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}|([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}@)?sha256:[0-9a-f]{64})$
+                        description: A tag, or a digest as sha256:HEX.
+                      imagePullPolicy:
+                        type: string
+                        enum:
+                        - Always
+                        - IfNotPresent
+                        - Never
+                        description: As in a pod.
+                      imagePullSecrets:
+                        type: array
+                        items:
+                          type: string
+                          pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                          maxLength: 253
+                        description: Secrets in the operands' namespace.
+                      args:
+                        type: array
+                        items:
+                          type: string
+                        description: Arguments for its main container.
+                      env:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              minLength: 1
+                              maxLength: 253
+                              description: Its name.
+                            value:
+                              type: string
+                              description: Its value.
+                            valueFrom:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              description: As in a pod.
+                          required:
+                          - name
+                        description: Variables for its main container. They win over gpufleet's.
+                      resources:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: Requests and limits, as in a pod.
+                      hostNetwork:
+                        type: boolean
+                        description: As in a pod.
+                  toolkit:
+                    type: object
+                    properties:
+                      enabled:
+                        type: boolean
+                        description: Whether it runs.
+                      image:
+                        type: string
+                        pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*$
+                        maxLength: 255
+                        description: Its repository, with no tag.
+                      version:
+                        type: string
+                        pattern: ^([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}|([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}@)?sha256:[0-9a-f]{64})$
+                        description: A tag, or a digest as sha256:HEX.
+                      imagePullPolicy:
+                        type: string
+                        enum:
+                        - Always
+                        - IfNotPresent
+                        - Never
+                        description: As in a pod.
+                      imagePullSecrets:
+                        type: array
+                        items:
+                          type: string
+                          pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                          maxLength: 253
+                        description: Secrets in the operands' namespace.
+                      args:
+                        type: array
+                        items:
+                          type: string
+                        description: Arguments for its main container.
+                      env:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              minLength: 1
+                              maxLength: 253
+                              description: Its name.
+                            value:
+                              type: string
+                              description: Its value.
+                            valueFrom:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              description: As in a pod.
+                          required:
+                          - name
+                        description: Variables for its main container. They win over gpufleet's.
+                      resources:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: Requests and limits, as in a pod.
+                      hostNetwork:
+                        type: boolean
+                        description: As in a pod.
+                      installDir:
+                        type: string
+                        pattern: ^/
+                        maxLength: 1024
+                        description: 'Where it is installed on the host. Default: "/usr/local/nvidia".'
+                    description: The container toolkit. Paths in its env are the host's.
+                  validator:
+                    type: object
+                    properties:
+                      enabled:
+                        type: boolean
+                        description: Whether it runs.
+                      image:
+                        type: string
+                        pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*$
+                        maxLength: 255
+                        description: Its repository, with no tag.
+                      version:
+                        type: string
+                        pattern: ^([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}|([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}@)?sha256:[0-9a-f]{64})$
+                        description: A tag, or a digest as sha256:HEX.
+                      imagePullPolicy:
+                        type: string
+                        enum:
+                        - Always
+                        - IfNotPresent
+                        - Never
+                        description: As in a pod.
+                      imagePullSecrets:
+                        type: array
+                        items:
+                          type: string
+                          pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                          maxLength: 253
+                        description: Secrets in the operands' namespace.
+                      args:
+                        type: array
+                        items:
+                          type: string
+                        description: Arguments for its main container.
+                      env:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              minLength: 1
+                              maxLength: 253
+                              description: Its name.
+                            value:
+                              type: string
+                              description: Its value.
+                            valueFrom:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              description: As in a pod.
+                          required:
+                          - name
+                        description: Variables for its main container. They win over gpufleet's.
+                      resources:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: Requests and limits, as in a pod.
+                      hostNetwork:
+                        type: boolean
+                        description: As in a pod.
+                      checkEnv:
+                        type: object
+                        properties:
+                          driver:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 253
+                                  description: Its name.
+                                value:
+                                  type: string
+                                  description: Its value.
+                                valueFrom:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  description: As in a pod.
+                              required:
+                              - name
+                            description: For the check of the driver.
+                          toolkit:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 253
+                                  description: Its name.
+                                value:
+                                  type: string
+                                  description: Its value.
+                                valueFrom:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  description: As in a pod.
+                              required:
+                              - name
+                            description: For the check of the toolkit.
+                          cuda:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 253
+                                  description: Its name.
+                                value:
+                                  type: string
+                                  description: Its value.
+                                valueFrom:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  description: As in a pod.
+                              required:
+                              - name
+                            description: For the check that runs a CUDA pod.
+                          plugin:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 253
+                                  description: Its name.
+                                value:
+                                  type: string
+                                  description: Its value.
+                                valueFrom:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  description: As in a pod.
+                              required:
+                              - name
+                            description: For the check of the device plugin.
+                          vfioPci:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 253
+                                  description: Its name.
+                                value:
+                                  type: string
+                                  description: Its value.
+                                valueFrom:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  description: As in a pod.
+                              required:
+                              - name
+                            description: For the check of passthrough.
+                          vgpuManager:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 253
+                                  description: Its name.
+                                value:
+                                  type: string
+                                  description: Its value.
+                                valueFrom:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  description: As in a pod.
+                              required:
+                              - name
+                            description: For the check of the vGPU host driver.
+                          vgpuDevices:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 253
+                                  description: Its name.
+                                value:
+                                  type: string
+                                  description: Its value.
+                                valueFrom:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  description: As in a pod.
+                              required:
+                              - name
+                            description: For the check of vGPU devices.
+                        description: Variables for single checks.
+                    description: Says when a node is usable. It cannot be turned off.
+                  devicePlugin:
+                    type: object
+                    properties:
+                      enabled:
+                        type: boolean
+                        description: Whether it runs.
+                      image:
+                        type: string
+                        pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*$
+                        maxLength: 255
+                        description: Its repository, with no tag.
+                      version:
+                        type: string
+                        pattern: ^([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}|([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}@)?sha256:[0-9a-f]{64})$
+                        description: A tag, or a digest as sha256:HEX.
+                      imagePullPolicy:
+                        type: string
+                        enum:
+                        - Always
+                        - IfNotPresent
+                        - Never
+                        description: As in a pod.
+                      imagePullSecrets:
+                        type: array
+                        items:
+                          type: string
+                          pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                          maxLength: 253
+                        description: Secrets in the operands' namespace.
+                      args:
+                        type: array
+                        items:
+                          type: string
+                        description: Arguments for its main container.
+                      env:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              minLength: 1
+                              maxLength: 253
+                              description: Its name.
+                            value:
+                              type: string
+                              description: Its value.
+                            valueFrom:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              description: As in a pod.
+                          required:
+                          - name
+                        description: Variables for its main container. They win over gpufleet's.
+                      resources:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: Requests and limits, as in a pod.
+                      hostNetwork:
+                        type: boolean
+                        description: As in a pod.
+                      config:
+                        description: Named configurations, such as for time-slicing or MPS.
+                        type: object
+                        properties:
+                          configMap:
+                            type: string
+                            pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                            maxLength: 253
+                            description: A ConfigMap in the operands' namespace.
+                          data:
+                            type: object
+                            additionalProperties:
+                              type: string
+                            description: Each file's text, by its name.
+                      defaultConfig:
+                        type: string
+                        description: The one for nodes without the label nvidia.com/device-plugin.config.
+                      mpsRoot:
+                        type: string
+                        pattern: ^/
+                        maxLength: 1024
+                        description: 'The MPS daemon''s directory on the host. Default: "/run/nvidia/mps".'
+                    description: Runs where it is the allocator.
+                  draDriver:
+                    type: object
+                    properties:
+                      enabled:
+                        type: boolean
+                        description: Whether it runs.
+                      image:
+                        type: string
+                        pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*$
+                        maxLength: 255
+                        description: Its repository, with no tag.
+                      version:
+                        type: string
+                        pattern: ^([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}|([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}@)?sha256:[0-9a-f]{64})$
+                        description: A tag, or a digest as sha256:HEX.
+                      imagePullPolicy:
+                        type: string
+                        enum:
+                        - Always
+                        - IfNotPresent
+                        - Never
+                        description: As in a pod.
+                      imagePullSecrets:
+                        type: array
+                        items:
+                          type: string
+                          pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                          maxLength: 253
+                        description: Secrets in the operands' namespace.
+                      args:
+                        type: array
+                        items:
+                          type: string
+                        description: Arguments for its main container.
+                      env:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              minLength: 1
+                              maxLength: 253
+                              description: Its name.
+                            value:
+                              type: string
+                              description: Its value.
+                            valueFrom:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              description: As in a pod.
+                          required:
+                          - name
+                        description: Variables for its main container. They win over gpufleet's.
+                      resources:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: Requests and limits, as in a pod.
+                      hostNetwork:
+                        type: boolean
+                        description: As in a pod.
+                      featureGates:
+                        type: object
+                        additionalProperties:
+                          type: boolean
+                        description: The driver's feature gates.
+                      healthPort:
+                        type: integer
+                        minimum: 0
+                        maximum: 65535
+                        description: The port of its health check. 0 turns that off.
+                      computeDomains:
+                        type: object
+                        properties:
+                          enabled:
+                            type: boolean
+                            description: Run it. The cluster needs NVIDIA's ComputeDomain CRDs.
+                          plugin:
+                            type: object
+                            properties:
+                              env:
+                                type: array
+                                items:
+                                  type: object
+                                  properties:
+                                    name:
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                      description: Its name.
+                                    value:
+                                      type: string
+                                      description: Its value.
+                                    valueFrom:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      description: As in a pod.
+                                  required:
+                                  - name
+                                description: Its variables. They win over gpufleet's.
+                              resources:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                description: Requests and limits, as in a pod.
+                              healthPort:
+                                type: integer
+                                minimum: 0
+                                maximum: 65535
+                                description: The port of its health check. 0 turns that off.
+                            description: Its container on each node.
+                          controller:
+                            type: object
+                            properties:
+                              env:
+                                type: array
+                                items:
+                                  type: object
+                                  properties:
+                                    name:
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                      description: Its name.
+                                    value:
+                                      type: string
+                                      description: Its value.
+                                    valueFrom:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      description: As in a pod.
+                                  required:
+                                  - name
+                                description: Its variables. They win over gpufleet's.
+                              resources:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                description: Requests and limits, as in a pod.
+                            description: Its controller.
+                        description: Multi-node NVLink.
+                    description: Runs where it is the allocator.
+                  featureDiscovery:
+                    description: Describes GPUs to Node Feature Discovery.
+                    type: object
+                    properties:
+                      enabled:
+                        type: boolean
+                        description: Whether it runs.
+                      image:
+                        type: string
+                        pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*$
+                        maxLength: 255
+                        description: Its repository, with no tag.
+                      version:
+                        type: string
+                        pattern: ^([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}|([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}@)?sha256:[0-9a-f]{64})$
+                        description: A tag, or a digest as sha256:HEX.
+                      imagePullPolicy:
+                        type: string
+                        enum:
+                        - Always
+                        - IfNotPresent
+                        - Never
+                        description: As in a pod.
+                      imagePullSecrets:
+                        type: array
+                        items:
+                          type: string
+                          pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                          maxLength: 253
+                        description: Secrets in the operands' namespace.
+                      args:
+                        type: array
+                        items:
+                          type: string
+                        description: Arguments for its main container.
+                      env:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              minLength: 1
+                              maxLength: 253
+                              description: Its name.
+                            value:
+                              type: string
+                              description: Its value.
+                            valueFrom:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              description: As in a pod.
+                          required:
+                          - name
+                        description: Variables for its main container. They win over gpufleet's.
+                      resources:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: Requests and limits, as in a pod.
+                      hostNetwork:
+                        type: boolean
+                        description: As in a pod.
+                  dcgm:
+                    description: A DCGM host engine apart from the exporter. Off by default.
+                    type: object
+                    properties:
+                      enabled:
+                        type: boolean
+                        description: Whether it runs.
+                      image:
+                        type: string
+                        pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*$
+                        maxLength: 255
+                        description: Its repository, with no tag.
+                      version:
+                        type: string
+                        pattern: ^([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}|([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}@)?sha256:[0-9a-f]{64})$
+                        description: A tag, or a digest as sha256:HEX.
+                      imagePullPolicy:
+                        type: string
+                        enum:
+                        - Always
+                        - IfNotPresent
+                        - Never
+                        description: As in a pod.
+                      imagePullSecrets:
+                        type: array
+                        items:
+                          type: string
+                          pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                          maxLength: 253
+                        description: Secrets in the operands' namespace.
+                      args:
+                        type: array
+                        items:
+                          type: string
+                        description: Arguments for its main container.
+                      env:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              minLength: 1
+                              maxLength: 253
+                              description: Its name.
+                            value:
+                              type: string
+                              description: Its value.
+                            valueFrom:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              description: As in a pod.
+                          required:
+                          - name
+                        description: Variables for its main container. They win over gpufleet's.
+                      resources:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: Requests and limits, as in a pod.
+                      hostNetwork:
+                        type: boolean
+                        description: As in a pod.
+                  dcgmExporter:
+                    type: object
+                    properties:
+                      enabled:
+                        type: boolean
+                        description: Whether it runs.
+                      image:
+                        type: string
+                        pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*$
+                        maxLength: 255
+                        description: Its repository, with no tag.
+                      version:
+                        type: string
+                        pattern: ^([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}|([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}@)?sha256:[0-9a-f]{64})$
+                        description: A tag, or a digest as sha256:HEX.
+                      imagePullPolicy:
+                        type: string
+                        enum:
+                        - Always
+                        - IfNotPresent
+                        - Never
+                        description: As in a pod.
+                      imagePullSecrets:
+                        type: array
+                        items:
+                          type: string
+                          pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                          maxLength: 253
+                        description: Secrets in the operands' namespace.
+                      args:
+                        type: array
+                        items:
+                          type: string
+                        description: Arguments for its main container.
+                      env:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              minLength: 1
+                              maxLength: 253
+                              description: Its name.
+                            value:
+                              type: string
+                              description: Its value.
+                            valueFrom:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              description: As in a pod.
+                          required:
+                          - name
+                        description: Variables for its main container. They win over gpufleet's.
+                      resources:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: Requests and limits, as in a pod.
+                      hostNetwork:
+                        type: boolean
+                        description: As in a pod.
+                      metrics:
+                        description: The metrics to collect, as dcgm-metrics.csv.
+                        type: object
+                        properties:
+                          configMap:
+                            type: string
+                            pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                            maxLength: 253
+                            description: A ConfigMap in the operands' namespace.
+                          data:
+                            type: object
+                            additionalProperties:
+                              type: string
+                            description: Each file's text, by its name.
+                      annotations:
+                        type: object
+                        additionalProperties:
+                          type: string
+                        description: Annotations for its pods.
+                      hostPid:
+                        type: boolean
+                        description: Let it see the host's processes.
+                      podLabels:
+                        type: boolean
+                        description: Add the labels of the pod that uses a GPU to its metrics.
+                      podLabelPatterns:
+                        type: array
+                        items:
+                          type: string
+                        description: Only labels that match these regular expressions.
+                      podUid:
+                        type: boolean
+                        description: Add that pod's UID.
+                      jobMappingDir:
+                        type: string
+                        pattern: ^/
+                        maxLength: 1024
+                        description: Where a batch system records the jobs on each GPU.
+                      serviceType:
+                        type: string
+                        enum:
+                        - ClusterIP
+                        - LoadBalancer
+                        - NodePort
+                        description: 'As in a Service. Default: "ClusterIP".'
+                      internalTrafficPolicy:
+                        type: string
+                        enum:
+                        - Cluster
+                        - Local
+                        description: 'As in a Service. Default: "Cluster".'
+                      serviceMonitor:
+                        type: object
+                        properties:
+                          enabled:
+                            type: boolean
+                            description: 'Create it, once the cluster has that kind. Default: true.'
+                          interval:
+                            type: string
+                            pattern: ^(0|([0-9]+(y|w|d|h|m|s|ms))+)$
+                            maxLength: 32
+                            description: 'The time between scrapes. Default: "15s".'
+                          scrapeTimeout:
+                            type: string
+                            pattern: ^(0|([0-9]+(y|w|d|h|m|s|ms))+)$
+                            maxLength: 32
+                            description: The limit for one scrape.
+                          honorLabels:
+                            type: boolean
+                            description: The exporter's labels win over the target's.
+                          labels:
+                            type: object
+                            additionalProperties:
+                              type: string
+                            description: Labels by which Prometheus selects it.
+                          relabelings:
+                            type: array
+                            items:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            description: As in a ServiceMonitor.
+                        description: Its ServiceMonitor.
+                    description: GPU metrics.
+                  migManager:
+                    type: object
+                    properties:
+                      enabled:
+                        type: boolean
+                        description: Whether it runs.
+                      image:
+                        type: string
+                        pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*$
+                        maxLength: 255
+                        description: Its repository, with no tag.
+                      version:
+                        type: string
+                        pattern: ^([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}|([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}@)?sha256:[0-9a-f]{64})$
+                        description: A tag, or a digest as sha256:HEX.
+                      imagePullPolicy:
+                        type: string
+                        enum:
+                        - Always
+                        - IfNotPresent
+                        - Never
+                        description: As in a pod.
+                      imagePullSecrets:
+                        type: array
+                        items:
+                          type: string
+                          pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                          maxLength: 253
+                        description: Secrets in the operands' namespace.
+                      args:
+                        type: array
+                        items:
+                          type: string
+                        description: Arguments for its main container.
+                      env:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              minLength: 1
+                              maxLength: 253
+                              description: Its name.
+                            value:
+                              type: string
+                              description: Its value.
+                            valueFrom:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              description: As in a pod.
+                          required:
+                          - name
+                        description: Variables for its main container. They win over gpufleet's.
+                      resources:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: Requests and limits, as in a pod.
+                      hostNetwork:
+                        type: boolean
+                        description: As in a pod.
+                      config:
+                        description: MIG layouts, as config.yaml. By default they come from the hardware.
+                        type: object
+                        properties:
+                          configMap:
+                            type: string
+                            pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                            maxLength: 253
+                            description: A ConfigMap in the operands' namespace.
+                          data:
+                            type: object
+                            additionalProperties:
+                              type: string
+                            description: Each file's text, by its name.
+                      gpuClients:
+                        description: Host services to stop during a change, as clients.yaml.
+                        type: object
+                        properties:
+                          configMap:
+                            type: string
+                            pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                            maxLength: 253
+                            description: A ConfigMap in the operands' namespace.
+                          data:
+                            type: object
+                            additionalProperties:
+                              type: string
+                            description: Each file's text, by its name.
+                      disableByDefault:
+                        type: boolean
+                        description: 'Give nvidia.com/mig.config=all-disabled to nodes that lack it. Default: true.'
+                    description: Partitions GPUs as the label nvidia.com/mig.config says.
+                  nodeStatusExporter:
+                    description: The validator's results as metrics. Off by default.
+                    type: object
+                    properties:
+                      enabled:
+                        type: boolean
+                        description: Whether it runs.
+                      image:
+                        type: string
+                        pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*$
+                        maxLength: 255
+                        description: Its repository, with no tag.
+                      version:
+                        type: string
+                        pattern: ^([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}|([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}@)?sha256:[0-9a-f]{64})$
+                        description: A tag, or a digest as sha256:HEX.
+                      imagePullPolicy:
+                        type: string
+                        enum:
+                        - Always
+                        - IfNotPresent
+                        - Never
+                        description: As in a pod.
+                      imagePullSecrets:
+                        type: array
+                        items:
+                          type: string
+                          pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                          maxLength: 253
+                        description: Secrets in the operands' namespace.
+                      args:
+                        type: array
+                        items:
+                          type: string
+                        description: Arguments for its main container.
+                      env:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              minLength: 1
+                              maxLength: 253
+                              description: Its name.
+                            value:
+                              type: string
+                              description: Its value.
+                            valueFrom:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              description: As in a pod.
+                          required:
+                          - name
+                        description: Variables for its main container. They win over gpufleet's.
+                      resources:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: Requests and limits, as in a pod.
+                      hostNetwork:
+                        type: boolean
+                        description: As in a pod.
+                  sandbox:
+                    type: object
+                    properties:
+                      enabled:
+                        type: boolean
+                        description: Obey the node label nvidia.com/gpu.workload.config.
+                      defaultWorkload:
+                        type: string
+                        enum:
+                        - container
+                        - vm-passthrough
+                        - vm-vgpu
+                        description: 'For nodes without that label. Default: "container".'
+                      mode:
+                        type: string
+                        enum:
+                        - kata
+                        - kubevirt
+                        description: 'What runs the virtual machines. Default: "kubevirt".'
+                      vfioManager:
+                        description: Binds GPUs to vfio-pci.
+                        type: object
+                        properties:
+                          enabled:
+                            type: boolean
+                            description: Whether it runs.
+                          image:
+                            type: string
+                            pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*$
+                            maxLength: 255
+                            description: Its repository, with no tag.
+                          version:
+                            type: string
+                            pattern: ^([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}|([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}@)?sha256:[0-9a-f]{64})$
+                            description: A tag, or a digest as sha256:HEX.
+                          imagePullPolicy:
+                            type: string
+                            enum:
+                            - Always
+                            - IfNotPresent
+                            - Never
+                            description: As in a pod.
+                          imagePullSecrets:
+                            type: array
+                            items:
+                              type: string
+                              pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                              maxLength: 253
+                            description: Secrets in the operands' namespace.
+                          args:
+                            type: array
+                            items:
+                              type: string
+                            description: Arguments for its main container.
+                          env:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 253
+                                  description: Its name.
+                                value:
+                                  type: string
+                                  description: Its value.
+                                valueFrom:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  description: As in a pod.
+                              required:
+                              - name
+                            description: Variables for its main container. They win over gpufleet's.
+                          resources:
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            description: Requests and limits, as in a pod.
+                          hostNetwork:
+                            type: boolean
+                            description: As in a pod.
+                      vgpuManager:
+                        type: object
+                        properties:
+                          enabled:
+                            type: boolean
+                            description: Whether it runs.
+                          image:
+                            type: string
+                            pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*$
+                            maxLength: 255
+                            description: Its repository, with no tag.
+                          version:
+                            type: string
+                            pattern: ^([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}|([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}@)?sha256:[0-9a-f]{64})$
+                            description: A tag, or a digest as sha256:HEX.
+                          imagePullPolicy:
+                            type: string
+                            enum:
+                            - Always
+                            - IfNotPresent
+                            - Never
+                            description: As in a pod.
+                          imagePullSecrets:
+                            type: array
+                            items:
+                              type: string
+                              pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                              maxLength: 253
+                            description: Secrets in the operands' namespace.
+                          args:
+                            type: array
+                            items:
+                              type: string
+                            description: Arguments for its main container.
+                          env:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 253
+                                  description: Its name.
+                                value:
+                                  type: string
+                                  description: Its value.
+                                valueFrom:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  description: As in a pod.
+                              required:
+                              - name
+                            description: Variables for its main container. They win over gpufleet's.
+                          resources:
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            description: Requests and limits, as in a pod.
+                          hostNetwork:
+                            type: boolean
+                            description: As in a pod.
+                          kernelModuleConfigMap:
+                            type: string
+                            pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                            maxLength: 253
+                            description: A ConfigMap of module parameters, with keys such as nvidia.conf.
+                        description: The vGPU host driver, from an image that you build. Off by default.
+                      vgpuDeviceManager:
+                        type: object
+                        properties:
+                          enabled:
+                            type: boolean
+                            description: Whether it runs.
+                          image:
+                            type: string
+                            pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*$
+                            maxLength: 255
+                            description: Its repository, with no tag.
+                          version:
+                            type: string
+                            pattern: ^([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}|([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}@)?sha256:[0-9a-f]{64})$
+                            description: A tag, or a digest as sha256:HEX.
+                          imagePullPolicy:
+                            type: string
+                            enum:
+                            - Always
+                            - IfNotPresent
+                            - Never
+                            description: As in a pod.
+                          imagePullSecrets:
+                            type: array
+                            items:
+                              type: string
+                              pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                              maxLength: 253
+                            description: Secrets in the operands' namespace.
+                          args:
+                            type: array
+                            items:
+                              type: string
+                            description: Arguments for its main container.
+                          env:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 253
+                                  description: Its name.
+                                value:
+                                  type: string
+                                  description: Its value.
+                                valueFrom:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  description: As in a pod.
+                              required:
+                              - name
+                            description: Variables for its main container. They win over gpufleet's.
+                          resources:
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            description: Requests and limits, as in a pod.
+                          hostNetwork:
+                            type: boolean
+                            description: As in a pod.
+                          config:
+                            description: The vGPU layouts, as config.yaml.
+                            type: object
+                            properties:
+                              configMap:
+                                type: string
+                                pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                                maxLength: 253
+                                description: A ConfigMap in the operands' namespace.
+                              data:
+                                type: object
+                                additionalProperties:
+                                  type: string
+                                description: Each file's text, by its name.
+                          defaultConfig:
+                            type: string
+                            description: 'The layout for nodes without the label nvidia.com/vgpu.config. Default: "default".'
+                        description: Creates vGPU devices.
+                      devicePlugin:
+                        description: Offers GPUs to KubeVirt.
+                        type: object
+                        properties:
+                          enabled:
+                            type: boolean
+                            description: Whether it runs.
+                          image:
+                            type: string
+                            pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*$
+                            maxLength: 255
+                            description: Its repository, with no tag.
+                          version:
+                            type: string
+                            pattern: ^([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}|([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}@)?sha256:[0-9a-f]{64})$
+                            description: A tag, or a digest as sha256:HEX.
+                          imagePullPolicy:
+                            type: string
+                            enum:
+                            - Always
+                            - IfNotPresent
+                            - Never
+                            description: As in a pod.
+                          imagePullSecrets:
+                            type: array
+                            items:
+                              type: string
+                              pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                              maxLength: 253
+                            description: Secrets in the operands' namespace.
+                          args:
+                            type: array
+                            items:
+                              type: string
+                            description: Arguments for its main container.
+                          env:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 253
+                                  description: Its name.
+                                value:
+                                  type: string
+                                  description: Its value.
+                                valueFrom:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  description: As in a pod.
+                              required:
+                              - name
+                            description: Variables for its main container. They win over gpufleet's.
+                          resources:
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            description: Requests and limits, as in a pod.
+                          hostNetwork:
+                            type: boolean
+                            description: As in a pod.
+                      kataDevicePlugin:
+                        description: Offers GPUs to Kata.
+                        type: object
+                        properties:
+                          enabled:
+                            type: boolean
+                            description: Whether it runs.
+                          image:
+                            type: string
+                            pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*$
+                            maxLength: 255
+                            description: Its repository, with no tag.
+                          version:
+                            type: string
+                            pattern: ^([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}|([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}@)?sha256:[0-9a-f]{64})$
+                            description: A tag, or a digest as sha256:HEX.
+                          imagePullPolicy:
+                            type: string
+                            enum:
+                            - Always
+                            - IfNotPresent
+                            - Never
+                            description: As in a pod.
+                          imagePullSecrets:
+                            type: array
+                            items:
+                              type: string
+                              pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                              maxLength: 253
+                            description: Secrets in the operands' namespace.
+                          args:
+                            type: array
+                            items:
+                              type: string
+                            description: Arguments for its main container.
+                          env:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 253
+                                  description: Its name.
+                                value:
+                                  type: string
+                                  description: Its value.
+                                valueFrom:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  description: As in a pod.
+                              required:
+                              - name
+                            description: Variables for its main container. They win over gpufleet's.
+                          resources:
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            description: Requests and limits, as in a pod.
+                          hostNetwork:
+                            type: boolean
+                            description: As in a pod.
+                      ccManager:
+                        type: object
+                        properties:
+                          enabled:
+                            type: boolean
+                            description: Whether it runs.
+                          image:
+                            type: string
+                            pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*$
+                            maxLength: 255
+                            description: Its repository, with no tag.
+                          version:
+                            type: string
+                            pattern: ^([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}|([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}@)?sha256:[0-9a-f]{64})$
+                            description: A tag, or a digest as sha256:HEX.
+                          imagePullPolicy:
+                            type: string
+                            enum:
+                            - Always
+                            - IfNotPresent
+                            - Never
+                            description: As in a pod.
+                          imagePullSecrets:
+                            type: array
+                            items:
+                              type: string
+                              pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                              maxLength: 253
+                            description: Secrets in the operands' namespace.
+                          args:
+                            type: array
+                            items:
+                              type: string
+                            description: Arguments for its main container.
+                          env:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name:
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 253
+                                  description: Its name.
+                                value:
+                                  type: string
+                                  description: Its value.
+                                valueFrom:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  description: As in a pod.
+                              required:
+                              - name
+                            description: Variables for its main container. They win over gpufleet's.
+                          resources:
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            description: Requests and limits, as in a pod.
+                          hostNetwork:
+                            type: boolean
+                            description: As in a pod.
+                          defaultMode:
+                            type: string
+                            enum:
+                            - devtools
+                            - 'off'
+                            - 'on'
+                            description: The mode for nodes without the label nvidia.com/cc.mode.
+                        description: Sets the confidential computing mode, for Kata.
+                    description: GPUs for virtual machines. Off by default.
+              intel:
+                description: Intel's operands.
+                type: object
+                properties:
+                  devicePlugin:
+                    description: Runs where it is the allocator.
+                    type: object
+                    properties:
+                      enabled:
+                        type: boolean
+                        description: Whether it runs.
+                      image:
+                        type: string
+                        pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*$
+                        maxLength: 255
+                        description: Its repository, with no tag.
+                      version:
+                        type: string
+                        pattern: ^([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}|([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}@)?sha256:[0-9a-f]{64})$
+                        description: A tag, or a digest as sha256:HEX.
+                      imagePullPolicy:
+                        type: string
+                        enum:
+                        - Always
+                        - IfNotPresent
+                        - Never
+                        description: As in a pod.
+                      imagePullSecrets:
+                        type: array
+                        items:
+                          type: string
+                          pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                          maxLength: 253
+                        description: Secrets in the operands' namespace.
+                      args:
+                        type: array
+                        items:
+                          type: string
+                        description: Arguments for its main container.
+                      env:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              minLength: 1
+                              maxLength: 253
+                              description: Its name.
+                            value:
+                              type: string
+                              description: Its value.
+                            valueFrom:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              description: As in a pod.
+                          required:
+                          - name
+                        description: Variables for its main container. They win over gpufleet's.
+                      resources:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: Requests and limits, as in a pod.
+                      hostNetwork:
+                        type: boolean
+                        description: As in a pod.
+                      logLevel:
+                        type: integer
+                        minimum: 0
+                        maximum: 10
+                        description: 'How much it logs. Default: 1.'
+                      allowIDs:
+                        type: array
+                        items:
+                          type: string
+                          pattern: ^0x[0-9a-f]{4}$
+                          maxLength: 6
+                        description: Offer only these PCI device IDs, as 0xe20b.
+                      denyIDs:
+                        type: array
+                        items:
+                          type: string
+                          pattern: ^0x[0-9a-f]{4}$
+                          maxLength: 6
+                        description: Offer all but these.
+                      byPathMode:
+                        type: string
+                        enum:
+                        - all
+                        - none
+                        - single
+                        description: 'Which links under /dev/dri/by-path a container gets. Default: "single".'
+                    x-kubernetes-validations:
+                    - rule: '!(has(self.allowIDs) && has(self.denyIDs))'
+                      message: set allowIDs or denyIDs, not both
+                  draDriver:
+                    description: Runs where it is the allocator.
+                    type: object
+                    properties:
+                      enabled:
+                        type: boolean
+                        description: Whether it runs.
+                      image:
+                        type: string
+                        pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*$
+                        maxLength: 255
+                        description: Its repository, with no tag.
+                      version:
+                        type: string
+                        pattern: ^([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}|([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}@)?sha256:[0-9a-f]{64})$
+                        description: A tag, or a digest as sha256:HEX.
+                      imagePullPolicy:
+                        type: string
+                        enum:
+                        - Always
+                        - IfNotPresent
+                        - Never
+                        description: As in a pod.
+                      imagePullSecrets:
+                        type: array
+                        items:
+                          type: string
+                          pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                          maxLength: 253
+                        description: Secrets in the operands' namespace.
+                      args:
+                        type: array
+                        items:
+                          type: string
+                        description: Arguments for its main container.
+                      env:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              minLength: 1
+                              maxLength: 253
+                              description: Its name.
+                            value:
+                              type: string
+                              description: Its value.
+                            valueFrom:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              description: As in a pod.
+                          required:
+                          - name
+                        description: Variables for its main container. They win over gpufleet's.
+                      resources:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: Requests and limits, as in a pod.
+                      hostNetwork:
+                        type: boolean
+                        description: As in a pod.
+                      logLevel:
+                        type: integer
+                        minimum: 0
+                        maximum: 10
+                        description: 'How much it logs. Default: 1.'
+                      healthMonitoring:
+                        type: boolean
+                        description: 'Taint the GPUs that the XPU manager calls unhealthy. Default: true.'
+                      podHealthCheck:
+                        type: boolean
+                        description: 'Restart the driver when it stops answering. Default: true.'
+                      manageBinding:
+                        type: boolean
+                        description: Let it move GPUs to and from VFIO, for virtual machines.
+                  xpuManager:
+                    description: Metrics and health. It runs unless `enabled` is false.
+                    type: object
+                    properties:
+                      enabled:
+                        type: boolean
+                        description: Whether it runs.
+                      image:
+                        type: string
+                        pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*$
+                        maxLength: 255
+                        description: Its repository, with no tag.
+                      version:
+                        type: string
+                        pattern: ^([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}|([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}@)?sha256:[0-9a-f]{64})$
+                        description: A tag, or a digest as sha256:HEX.
+                      imagePullPolicy:
+                        type: string
+                        enum:
+                        - Always
+                        - IfNotPresent
+                        - Never
+                        description: As in a pod.
+                      imagePullSecrets:
+                        type: array
+                        items:
+                          type: string
+                          pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                          maxLength: 253
+                        description: Secrets in the operands' namespace.
+                      args:
+                        type: array
+                        items:
+                          type: string
+                        description: Arguments for its main container.
+                      env:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              minLength: 1
+                              maxLength: 253
+                              description: Its name.
+                            value:
+                              type: string
+                              description: Its value.
+                            valueFrom:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              description: As in a pod.
+                          required:
+                          - name
+                        description: Variables for its main container. They win over gpufleet's.
+                      resources:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: Requests and limits, as in a pod.
+                      hostNetwork:
+                        type: boolean
+                        description: As in a pod.
+                      logLevel:
+                        type: string
+                        enum:
+                        - debug
+                        - error
+                        - info
+                        - warn
+                        description: 'How much it logs. Default: "info".'
+                      health:
+                        description: When the XPU manager calls a GPU unhealthy.
+                        type: object
+                        properties:
+                          checkIntervalSeconds:
+                            type: integer
+                            minimum: 1
+                            maximum: 3600
+                            description: 'Between readings. Default: 5.'
+                          coreTemperatureThreshold:
+                            type: integer
+                            minimum: 1
+                            maximum: 130
+                            description: 'In degrees Celsius. Default: 100.'
+                          memoryTemperatureThreshold:
+                            type: integer
+                            minimum: 1
+                            maximum: 130
+                            description: 'In degrees Celsius. Default: 100.'
+                      configMap:
+                        type: string
+                        pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                        maxLength: 253
+                        description: A ConfigMap whose key config.yaml replaces the configuration that gpufleet writes.
+                      monitoringResource:
+                        type: string
+                        enum:
+                        - i915_monitoring
+                        - monitoring
+                        - xe_monitoring
+                        description: 'The device plugin''s resource that gives it every GPU. Default: "monitoring".'
+                      restartOnDeviceRecovery:
+                        type: string
+                        enum:
+                        - Always
+                        - Disabled
+                        - OnRecoveredDevice
+                        description: 'Restart it for a usable GPU that it was not given; with Always, also for one that returns.
+                          Default: "OnRecoveredDevice".'
+                      serviceMonitor:
+                        type: boolean
+                        description: Make a Service and a ServiceMonitor for its metrics.
+                  kernelModule:
+                    description: A driver that KMM loads in place of the kernel's own. Any change here moves node by node,
+                      under holds.
+                    type: object
+                    properties:
+                      kernelMappings:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            regexp:
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                              description: The kernel versions that it is for.
+                            containerImage:
+                              type: string
+                              minLength: 1
+                              maxLength: 512
+                              description: With a tag or digest. KMM fills in variables such as ${KERNEL_FULL_VERSION}.
+                            build:
+                              description: KMM builds and pushes the image if the registry lacks it.
+                              type: object
+                              properties:
+                                dockerfileConfigMap:
+                                  type: string
+                                  pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                                  maxLength: 253
+                                  description: A ConfigMap with the key dockerfile.
+                                buildArgs:
+                                  type: array
+                                  items:
+                                    type: object
+                                    properties:
+                                      name:
+                                        type: string
+                                        minLength: 1
+                                        description: Its name.
+                                      value:
+                                        type: string
+                                        description: Its value.
+                                    required:
+                                    - name
+                                  description: For the Dockerfile.
+                                secrets:
+                                  type: array
+                                  items:
+                                    type: string
+                                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                                    maxLength: 253
+                                  description: Secrets that the build can read.
+                              required:
+                              - dockerfileConfigMap
+                            inTreeModulesToRemove:
+                              type: array
+                              items:
+                                type: string
+                                pattern: ^[a-zA-Z0-9_][-a-zA-Z0-9_]*$
+                                maxLength: 63
+                              description: Besides the module's namesake.
+                            registryTLS:
+                              description: How KMM reaches a registry.
+                              type: object
+                              properties:
+                                insecure:
+                                  type: boolean
+                                  description: Allow HTTP without TLS.
+                                insecureSkipTLSVerify:
+                                  type: boolean
+                                  description: Accept any TLS certificate.
+                          required:
+                          - regexp
+                          - containerImage
+                        minItems: 1
+                        maxItems: 256
+                        description: The first that matches a node's kernel applies.
+                      moduleName:
+                        type: string
+                        pattern: ^[a-zA-Z0-9_][-a-zA-Z0-9_]*$
+                        maxLength: 63
+                        description: 'The module to load. Default: "xe".'
+                      version:
+                        type: string
+                        maxLength: 63
+                        description: A name for this driver. Change it to reload an image whose tag has moved.
+                      modulesLoadingOrder:
+                        type: array
+                        items:
+                          type: string
+                          pattern: ^[a-zA-Z0-9_][-a-zA-Z0-9_]*$
+                          maxLength: 63
+                        maxItems: 64
+                        description: The module, then those that it depends on.
+                      firmwarePath:
+                        type: string
+                        description: The directory in the image that holds firmware.
+                      imagePullSecret:
+                        type: string
+                        pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                        maxLength: 253
+                        description: To pull images, and push those that are built.
+                      registryTLS:
+                        description: How KMM reaches a registry.
+                        type: object
+                        properties:
+                          insecure:
+                            type: boolean
+                            description: Allow HTTP without TLS.
+                          insecureSkipTLSVerify:
+                            type: boolean
+                            description: Accept any TLS certificate.
+                    required:
+                    - kernelMappings
+                  nodeFeatureRule:
+                    type: boolean
+                    description: 'Have Node Feature Discovery label nodes with Intel''s labels. Default: true.'
+                  kueue:
+                    description: Queues for Kueue.
+                    type: object
+                    properties:
+                      equalResources:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                              maxLength: 253
+                              description: Its name.
+                            localQueues:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  name:
+                                    type: string
+                                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                                    maxLength: 253
+                                    description: Its name.
+                                  namespace:
+                                    type: string
+                                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                                    maxLength: 253
+                                    description: A namespace that exists.
+                                required:
+                                - name
+                                - namespace
+                              maxItems: 1000
+                              description: The queues that feed it.
+                          required:
+                          - name
+                        maxItems: 1000
+                        description: ClusterQueues that get equal shares of the nodes' GPUs, CPU and memory.
+              amd:
+                description: AMD's operands. Without `driver`, the host's own is used.
+                type: object
+                properties:
+                  driver:
+                    description: The amdgpu driver that KMM builds and loads. A new one moves node by node, under holds.
+                    type: object
+                    properties:
+                      version:
+                        type: string
+                        pattern: ^[0-9][-.0-9a-zA-Z]*$
+                        maxLength: 32
+                        description: A release in AMD's repository.
+                      image:
+                        type: string
+                        pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*$
+                        maxLength: 255
+                        description: The repository for its images, tagged OS-KERNEL-VERSION. Only OpenShift has a default.
+                      imagePullSecret:
+                        type: string
+                        pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                        maxLength: 253
+                        description: To pull images, and push those that are built.
+                      registryTLS:
+                        description: How KMM reaches a registry.
+                        type: object
+                        properties:
+                          insecure:
+                            type: boolean
+                            description: Allow HTTP without TLS.
+                          insecureSkipTLSVerify:
+                            type: boolean
+                            description: Accept any TLS certificate.
+                      blacklist:
+                        type: boolean
+                        description: Keep the kernel's own amdgpu from loading at boot.
+                      parameters:
+                        type: array
+                        items:
+                          type: string
+                        description: For the module, as NAME=VALUE.
+                      loadArgs:
+                        type: array
+                        items:
+                          type: string
+                        description: Replace KMM's options to modprobe when it loads.
+                      unloadArgs:
+                        type: array
+                        items:
+                          type: string
+                        description: The same when it unloads.
+                      build:
+                        description: Where the build of a missing image gets its parts.
+                        type: object
+                        properties:
+                          baseImageRegistry:
+                            type: string
+                            pattern: ^[-a-zA-Z0-9_.:/]+$
+                            maxLength: 255
+                            description: A mirror of the operating systems' base images.
+                          baseImageRegistryTLS:
+                            description: How KMM reaches a registry.
+                            type: object
+                            properties:
+                              insecure:
+                                type: boolean
+                                description: Allow HTTP without TLS.
+                              insecureSkipTLSVerify:
+                                type: boolean
+                                description: Accept any TLS certificate.
+                          repoURL:
+                            type: string
+                            pattern: ^https?://[!-~]+$
+                            maxLength: 1024
+                            description: 'AMD''s package site, or a mirror of it. Default: "https://repo.radeon.com".'
+                          packageRepoURL:
+                            type: string
+                            pattern: ^[ -~]+$
+                            maxLength: 1024
+                            description: The repository itself; for Ubuntu, with its suite and component.
+                          gpgKeyURL:
+                            type: string
+                            pattern: ^https?://[!-~]+$
+                            maxLength: 1024
+                            description: The key that signs it.
+                      sign:
+                        description: Signs built modules for Secure Boot.
+                        type: object
+                        properties:
+                          keySecret:
+                            type: string
+                            pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                            maxLength: 253
+                            description: A Secret whose key `key` holds the private key.
+                          certSecret:
+                            type: string
+                            pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                            maxLength: 253
+                            description: A Secret whose key `cert` holds the certificate.
+                        required:
+                        - keySecret
+                        - certSecret
+                    required:
+                    - version
+                  devicePlugin:
+                    description: Runs where it is the allocator.
+                    type: object
+                    properties:
+                      enabled:
+                        type: boolean
+                        description: Whether it runs.
+                      image:
+                        type: string
+                        pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*$
+                        maxLength: 255
+                        description: Its repository, with no tag.
+                      version:
+                        type: string
+                        pattern: ^([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}|([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}@)?sha256:[0-9a-f]{64})$
+                        description: A tag, or a digest as sha256:HEX.
+                      imagePullPolicy:
+                        type: string
+                        enum:
+                        - Always
+                        - IfNotPresent
+                        - Never
+                        description: As in a pod.
+                      imagePullSecrets:
+                        type: array
+                        items:
+                          type: string
+                          pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                          maxLength: 253
+                        description: Secrets in the operands' namespace.
+                      args:
+                        type: array
+                        items:
+                          type: string
+                        description: Arguments for its main container.
+                      env:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              minLength: 1
+                              maxLength: 253
+                              description: Its name.
+                            value:
+                              type: string
+                              description: Its value.
+                            valueFrom:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              description: As in a pod.
+                          required:
+                          - name
+                        description: Variables for its main container. They win over gpufleet's.
+                      resources:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: Requests and limits, as in a pod.
+                      hostNetwork:
+                        type: boolean
+                        description: As in a pod.
+                      kubeletSocketPath:
+                        type: string
+                        pattern: ^/
+                        maxLength: 1024
+                        description: 'The kubelet''s directory for device plugins. Default: "/var/lib/kubelet/device-plugins".'
+                  nodeLabeller:
+                    description: One operand. What is left out has the default that this release of gpufleet pins.
+                    type: object
+                    properties:
+                      enabled:
+                        type: boolean
+                        description: Whether it runs.
+                      image:
+                        type: string
+                        pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*$
+                        maxLength: 255
+                        description: Its repository, with no tag.
+                      version:
+                        type: string
+                        pattern: ^([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}|([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}@)?sha256:[0-9a-f]{64})$
+                        description: A tag, or a digest as sha256:HEX.
+                      imagePullPolicy:
+                        type: string
+                        enum:
+                        - Always
+                        - IfNotPresent
+                        - Never
+                        description: As in a pod.
+                      imagePullSecrets:
+                        type: array
+                        items:
+                          type: string
+                          pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                          maxLength: 253
+                        description: Secrets in the operands' namespace.
+                      args:
+                        type: array
+                        items:
+                          type: string
+                        description: Arguments for its main container.
+                      env:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              minLength: 1
+                              maxLength: 253
+                              description: Its name.
+                            value:
+                              type: string
+                              description: Its value.
+                            valueFrom:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              description: As in a pod.
+                          required:
+                          - name
+                        description: Variables for its main container. They win over gpufleet's.
+                      resources:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: Requests and limits, as in a pod.
+                      hostNetwork:
+                        type: boolean
+                        description: As in a pod.
+                  draDriver:
+                    description: One operand. What is left out has the default that this release of gpufleet pins.
+                    type: object
+                    properties:
+                      enabled:
+                        type: boolean
+                        description: Whether it runs.
+                      image:
+                        type: string
+                        pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*$
+                        maxLength: 255
+                        description: Its repository, with no tag.
+                      version:
+                        type: string
+                        pattern: ^([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}|([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}@)?sha256:[0-9a-f]{64})$
+                        description: A tag, or a digest as sha256:HEX.
+                      imagePullPolicy:
+                        type: string
+                        enum:
+                        - Always
+                        - IfNotPresent
+                        - Never
+                        description: As in a pod.
+                      imagePullSecrets:
+                        type: array
+                        items:
+                          type: string
+                          pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                          maxLength: 253
+                        description: Secrets in the operands' namespace.
+                      args:
+                        type: array
+                        items:
+                          type: string
+                        description: Arguments for its main container.
+                      env:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              minLength: 1
+                              maxLength: 253
+                              description: Its name.
+                            value:
+                              type: string
+                              description: Its value.
+                            valueFrom:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              description: As in a pod.
+                          required:
+                          - name
+                        description: Variables for its main container. They win over gpufleet's.
+                      resources:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: Requests and limits, as in a pod.
+                      hostNetwork:
+                        type: boolean
+                        description: As in a pod.
+                  metricsExporter:
+                    description: Metrics and health. It runs unless `enabled` is false.
+                    type: object
+                    properties:
+                      enabled:
+                        type: boolean
+                        description: Whether it runs.
+                      image:
+                        type: string
+                        pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*$
+                        maxLength: 255
+                        description: Its repository, with no tag.
+                      version:
+                        type: string
+                        pattern: ^([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}|([a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127}@)?sha256:[0-9a-f]{64})$
+                        description: A tag, or a digest as sha256:HEX.
+                      imagePullPolicy:
+                        type: string
+                        enum:
+                        - Always
+                        - IfNotPresent
+                        - Never
+                        description: As in a pod.
+                      imagePullSecrets:
+                        type: array
+                        items:
+                          type: string
+                          pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                          maxLength: 253
+                        description: Secrets in the operands' namespace.
+                      args:
+                        type: array
+                        items:
+                          type: string
+                        description: Arguments for its main container.
+                      env:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              minLength: 1
+                              maxLength: 253
+                              description: Its name.
+                            value:
+                              type: string
+                              description: Its value.
+                            valueFrom:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              description: As in a pod.
+                          required:
+                          - name
+                        description: Variables for its main container. They win over gpufleet's.
+                      resources:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: Requests and limits, as in a pod.
+                      hostNetwork:
+                        type: boolean
+                        description: As in a pod.
+                      port:
+                        type: integer
+                        minimum: 1
+                        maximum: 65535
+                        description: 'Where it serves metrics. Default: 5000.'
+                      configMap:
+                        type: string
+                        pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                        maxLength: 253
+                        description: A ConfigMap with its config.json.
+                      podResourcesPath:
+                        type: string
+                        pattern: ^/
+                        maxLength: 1024
+                        description: 'The directory of the kubelet''s pod-resources socket. Default: "/var/lib/kubelet/pod-resources".'
+                      podAnnotations:
+                        type: object
+                        additionalProperties:
+                          type: string
+                        description: On its pods.
+                      service:
+                        description: The Service in front of the exporter. Each node answers for itself.
+                        type: object
+                        properties:
+                          type:
+                            type: string
+                            enum:
+                            - ClusterIP
+                            - NodePort
+                            description: 'As in a Service. Default: "ClusterIP".'
+                          nodePort:
+                            type: integer
+                            minimum: 1
+                            maximum: 65535
+                            description: For type NodePort.
+                          annotations:
+                            type: object
+                            additionalProperties:
+                              type: string
+                            description: On the Service.
+                      serviceMonitor:
+                        description: A ServiceMonitor for the exporter.
+                        type: object
+                        properties:
+                          labels:
+                            type: object
+                            additionalProperties:
+                              type: string
+                            description: Those by which Prometheus selects it.
+                          endpoint:
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            description: Fields of its endpoint, such as interval, relabelings and tlsConfig.
+                          attachMetadata:
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            description: As in a ServiceMonitor.
+                      rbacProxy:
+                        description: kube-rbac-proxy in front of the exporter, so that only authorized clients read metrics.
+                        type: object
+                        properties:
+                          image:
+                            type: string
+                            pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*(:[a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127})?(@sha256:[0-9a-f]{64})?$
+                            maxLength: 512
+                            description: 'With its tag. Default: "quay.io/brancz/kube-rbac-proxy:v0.18.1".'
+                          plainHttp:
+                            type: boolean
+                            description: Serve without TLS.
+                          tlsSecret:
+                            type: string
+                            pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                            maxLength: 253
+                            description: A Secret with tls.crt and tls.key.
+                          clientCAConfigMap:
+                            type: string
+                            pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                            maxLength: 253
+                            description: A ConfigMap whose ca.crt signs clients.
+                          clientName:
+                            type: string
+                            pattern: ^[ -~]+$
+                            maxLength: 1024
+                            description: A client that may read with no RBAC rule.
+                  initImage:
+                    type: string
+                    pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*(:[a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127})?(@sha256:[0-9a-f]{64})?$
+                    maxLength: 512
+                    description: 'An image with a shell, in which operands wait for the driver. Default: "docker.io/library/busybox:1.36".'
+                  nodeFeatureRule:
+                    type: boolean
+                    description: 'Have Node Feature Discovery label nodes with AMD''s labels. Default: true.'
+              nodeSelector:
+                type: object
+                additionalProperties:
+                  type: string
+                  pattern: ^([A-Za-z0-9]([-_.A-Za-z0-9]*[A-Za-z0-9])?)?$
+                  maxLength: 63
+                maxProperties: 64
+                description: Labels that a node with this vendor's GPUs must have.
+              allocator:
+                type: string
+                enum:
+                - gpufleet
+                - devicePlugin
+                - dra
+                description: 'Who hands out the GPUs: gpufleet, or the vendor''s device plugin or DRA driver. Default: "gpufleet".'
+              pods:
+                description: Settings for the pods of all operands.
+                type: object
+                properties:
+                  labels:
+                    type: object
+                    additionalProperties:
+                      type: string
+                      pattern: ^([A-Za-z0-9]([-_.A-Za-z0-9]*[A-Za-z0-9])?)?$
+                      maxLength: 63
+                    description: Added to them. An operand's own labels win.
+                  annotations:
+                    type: object
+                    additionalProperties:
+                      type: string
+                    description: Added to them. An operand's own annotations win.
+                  tolerations:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        key:
+                          type: string
+                          description: As in a pod.
+                        operator:
+                          type: string
+                          enum:
+                          - Equal
+                          - Exists
+                          description: As in a pod.
+                        value:
+                          type: string
+                          description: As in a pod.
+                        effect:
+                          type: string
+                          enum:
+                          - ''
+                          - NoExecute
+                          - NoSchedule
+                          - PreferNoSchedule
+                          description: As in a pod.
+                        tolerationSeconds:
+                          type: integer
+                          description: As in a pod.
+                    description: Added to those for gpufleet's and the vendor's taints.
+                  priorityClassName:
+                    type: string
+                    maxLength: 253
+                    description: 'As in a pod. Default: "system-node-critical".'
+                  securityContext:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: As in a pod.
+                  imagePullSecrets:
+                    type: array
+                    items:
+                      type: string
+                      pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                      maxLength: 253
+                    description: Secrets in the operands' namespace.
+                  updateStrategy:
+                    type: string
+                    enum:
+                    - OnDelete
+                    - RollingUpdate
+                    description: 'How operands other than drivers are restarted after a change. Default: "RollingUpdate".'
+                  maxUnavailable:
+                    x-kubernetes-int-or-string: true
+                    description: 'For RollingUpdate: pods of one operand that restart at a time. Default: 1.'
+                x-kubernetes-validations:
+                - rule: '!has(self.maxUnavailable) || (type(self.maxUnavailable) == int ? self.maxUnavailable >= 1 : self.maxUnavailable.matches(''^(100|[1-9][0-9]?)%$''))'
+                  message: must be a count of at least 1, or a share from 1% to 100%
+                  fieldPath: .maxUnavailable
+              upgrade:
+                description: How nodes move to a new driver or allocator. Each does so under a NodeHold, within the FleetPolicy's
+                  budget.
+                type: object
+                properties:
+                  paused:
+                    type: boolean
+                    description: No further node starts. Those under way finish.
+                  canary:
+                    type: integer
+                    minimum: 0
+                    description: 'Nodes that must validate before any other starts. Default: 1.'
+                  maxParallel:
+                    x-kubernetes-int-or-string: true
+                    description: 'Nodes in a wave: a count, or a share of the stack''s nodes. Default: "25%".'
+                  maxFailures:
+                    type: integer
+                    minimum: 0
+                    description: 'It halts when more nodes than this have failed, or have new faults. A canary always halts
+                      it. Default: 1.'
+                  drain:
+                    type: string
+                    enum:
+                    - GPUs
+                    - Node
+                    description: 'The holds'' scope: evict the users of GPUs, or all pods. Default: "GPUs".'
+                  waitForJobs:
+                    description: A node is closed to new pods, and drained only when these have ended.
+                    type: object
+                    properties:
+                      podSelector:
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                        description: A label selector, as for kubectl.
+                      timeoutSeconds:
+                        type: integer
+                        minimum: 0
+                        description: After this long the drain starts anyway. 0 waits for ever.
+                    required:
+                    - podSelector
+                  drainTimeoutSeconds:
+                    type: integer
+                    minimum: 1
+                    maximum: 2592000
+                    description: 'After this long a hold is Overdue. Nothing is forced. Default: 1800.'
+                  validationTimeoutSeconds:
+                    type: integer
+                    minimum: 1
+                    maximum: 86400
+                    description: 'How long a drained node may take to validate before it has failed. Default: 1800.'
+                  verifyImages:
+                    type: boolean
+                    description: 'Find a driver''s images in their registry before any node is held. Default: true.'
+                x-kubernetes-validations:
+                - rule: '!has(self.maxParallel) || (type(self.maxParallel) == int ? self.maxParallel >= 1 : self.maxParallel.matches(''^(100|[1-9][0-9]?)%$''))'
+                  message: must be a count of at least 1, or a share from 1% to 100%
+                  fieldPath: .maxParallel
+              startupTaint:
+                type: boolean
+                description: Lift the taint gpufleet.dev/starting, which nodes register with, when a node validates.
+              podSecurityLabels:
+                type: boolean
+                description: Label the operands' namespace as privileged for Pod Security.
+              monitoring:
+                description: The operator's own metrics about stacks.
+                type: object
+                properties:
+                  enabled:
+                    type: boolean
+                    description: 'Make a Service and, given their CRDs, a ServiceMonitor and a PrometheusRule. Default: true.'
+                  labels:
+                    type: object
+                    additionalProperties:
+                      type: string
+                      pattern: ^([A-Za-z0-9]([-_.A-Za-z0-9]*[A-Za-z0-9])?)?$
+                      maxLength: 63
+                    description: For Prometheus to select the last two by.
+              registry:
+                description: How the operator reaches a registry to check an image. It has no effect on the kubelets' pulls.
+                type: object
+                properties:
+                  caConfigMap:
+                    type: string
+                    maxLength: 253
+                    description: A ConfigMap in the operator's namespace whose key ca.crt holds a private CA.
+                  insecureSkipVerify:
+                    type: boolean
+                    description: Accept any TLS certificate.
+                  plainHttp:
+                    type: boolean
+                    description: Use HTTP without TLS.
+            x-kubernetes-validations:
+            - rule: '[has(self.nvidia), has(self.intel), has(self.amd)].filter(given, given).size() == 1'
+              message: needs exactly one of nvidia, intel and amd
+            - rule: has(self.nvidia) == has(oldSelf.nvidia) && has(self.intel) == has(oldSelf.intel)
+              message: 'the vendor cannot be changed: create another stack'
+          status:
+            type: object
+            properties:
+              observedGeneration:
+                type: integer
+                description: The generation that this status describes.
+              conditions:
+                type: array
+                items:
+                  description: A standard Kubernetes condition.
+                  type: object
+                  properties:
+                    type:
+                      type: string
+                    status:
+                      type: string
+                      enum:
+                      - 'False'
+                      - 'True'
+                      - Unknown
+                    reason:
+                      type: string
+                    message:
+                      type: string
+                    lastTransitionTime:
+                      type: string
+                      format: date-time
+                  required:
+                  - type
+                  - status
+                description: Standard conditions.
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type
+              vendor:
+                type: string
+                description: Whose section the spec has.
+              namespace:
+                type: string
+                description: Where the operands run.
+              nodes:
+                type: integer
+                description: Nodes that it manages.
+              validated:
+                type: integer
+                description: Those of them on which every link is in place.
+              refused:
+                type: integer
+                description: Nodes that it selects, and leaves to another stack or to a vendor's operator.
+              problems:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    node:
+                      type: string
+                      description: The node's name.
+                    link:
+                      type: string
+                      description: The first thing that is not in place, such as driver.
+                    message:
+                      type: string
+                      description: What is wrong with it.
+                  required:
+                  - node
+                  - link
+                  - message
+                description: Up to 50 nodes that are refused, failed or not validated.
+              skipped:
+                type: array
+                items:
+                  type: string
+                description: Kinds that the cluster lacks, and objects that another owns.
+              rollout:
+                description: Nodes on their way to the spec's driver and allocator.
+                type: object
+                properties:
+                  pending:
+                    type: integer
+                    description: Nodes that have yet to start.
+                  inProgress:
+                    type: integer
+                    description: Nodes that are held for it.
+                  failed:
+                    type: integer
+                    description: Nodes that did not validate, or have new faults.
+                  target:
+                    type: string
+                    description: A digest of the driver's settings and the allocator.
+                  startedAt:
+                    type: string
+                    format: date-time
+                    description: When the spec first asked for this target.
           apiVersion:
             type: string
           kind:
             type: string
           metadata:
             type: object
+        required:
+        - spec
+        x-kubernetes-validations:
+        - rule: size(self.metadata.name) <= 63
+          message: metadata.name may have at most 63 characters, as it is a label's value

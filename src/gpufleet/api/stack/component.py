@@ -20,8 +20,8 @@ class Component(Model, kw_only=True):
     """One operand. What is left out has the default that this release of gpufleet pins."""
 
     enabled: Annotated[bool | None, doc("Whether it runs.")] = None
-    image: Annotated[str | None, doc("Its repository, with no tag.", max_length=255, pattern=REPOSITORY_PATTERN)] = None
-    version: Annotated[str | None, doc("A tag, or a digest as sha256:HEX.", pattern=VERSION_PATTERN)] = None
+    image: Annotated[str, doc("Its repository, with no tag.", max_length=255, pattern=REPOSITORY_PATTERN)] | None = None
+    version: Annotated[str, doc("A tag, or a digest as sha256:HEX.", pattern=VERSION_PATTERN)] | None = None
     image_pull_policy: Annotated[Literal["Always", "IfNotPresent", "Never"] | None, doc("As in a pod.")] = None
     image_pull_secrets: Annotated[tuple[ObjectName, ...], doc("Secrets in the operands' namespace.")] = ()
     args: Annotated[tuple[str, ...], doc("Arguments for its main container.")] = ()
