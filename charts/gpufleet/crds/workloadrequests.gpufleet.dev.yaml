@@ -19,17 +19,219 @@ spec:
     subresources:
       status: {}
     additionalPrinterColumns:
+    - name: Type
+      type: string
+      jsonPath: .spec.type
+    - name: Request
+      type: string
+      jsonPath: .spec.requestId
+    - name: GPU
+      type: string
+      jsonPath: .spec.gpu
+    - name: Instances
+      type: integer
+      jsonPath: .spec.instanceCount
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
     schema:
       openAPIV3Schema:
-        description: One queued function, task or termination.
+        description: 'One batch of a function''s or a task''s instances, or one termination. Only the agent creates these.
+
+
+          Deleting one ends its instances. Condition `Ready` is true while all of them run, and otherwise says why not.'
         type: object
         properties:
+          spec:
+            description: The rest of the message, which may hold credentials, is in the Secret of the same name.
+            type: object
+            properties:
+              type:
+                type: string
+                enum:
+                - Function
+                - Task
+                - Termination
+                description: What is asked for.
+              requestId:
+                type: string
+                description: The hub's id for the request.
+              messageBatchId:
+                type: string
+                description: The hub's id for this batch of its instances.
+              tenant:
+                type: string
+                description: The account that asks.
+              workloadId:
+                type: string
+                description: The function's or the task's id.
+              versionId:
+                type: string
+                description: The id of the function's version.
+              form:
+                type: string
+                enum:
+                - Container
+                - Chart
+                - Artifacts
+                description: 'How the workload is described. Default: "Container".'
+              instanceCount:
+                type: integer
+                minimum: 0
+                description: How many instances to start.
+              gpu:
+                type: string
+                description: The GPU's name, such as H100.
+              instanceType:
+                type: string
+                description: The instance type's name.
+              gpus:
+                type: integer
+                minimum: 0
+                description: The GPUs of one instance, over all of its nodes.
+              nodes:
+                type: integer
+                minimum: 1
+                description: 'The nodes of one instance. Default: 1.'
+              maxQueuedSeconds:
+                type: integer
+                description: How long a task may wait for a node. 0 means the agent's limit.
+              maxRuntimeSeconds:
+                type: integer
+                description: How long a task may run. 0 means no limit.
+              instanceIds:
+                type: array
+                items:
+                  type: string
+                description: 'For a termination: the instances to end.'
+            required:
+            - type
+            - requestId
+            x-kubernetes-validations:
+            - rule: self == oldSelf
+              message: cannot be changed
+          status:
+            type: object
+            properties:
+              observedGeneration:
+                type: integer
+                description: The generation that this status describes.
+              conditions:
+                type: array
+                items:
+                  description: A standard Kubernetes condition.
+                  type: object
+                  properties:
+                    type:
+                      type: string
+                    status:
+                      type: string
+                      enum:
+                      - 'False'
+                      - 'True'
+                      - Unknown
+                    reason:
+                      type: string
+                    message:
+                      type: string
+                    lastTransitionTime:
+                      type: string
+                      format: date-time
+                  required:
+                  - type
+                  - status
+                description: Standard conditions.
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type
+              phase:
+                type: string
+                enum:
+                - RequestPending
+                - RequestCachingInProgress
+                - RequestInProgress
+                - RequestInstancesInProgress
+                - RequestCompleted
+                - RequestFailed
+                - RequestCompletionAcknowledged
+                - RequestFailureAcknowledged
+                description: Empty until the hub has agreed. Completed means started.
+              instances:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    id:
+                      type: string
+                      description: Its id, which is the name of its pod or its namespace.
+                    state:
+                      type: string
+                      enum:
+                      - starting
+                      - running
+                      - shutting-down
+                      - terminated
+                      description: It is terminated only once its pod or namespace is gone.
+                    since:
+                      type: string
+                      format: date-time
+                      description: When it came to this state.
+                    reported:
+                      type: string
+                      enum:
+                      - starting
+                      - running
+                      - shutting-down
+                      - terminated
+                      description: The last state that the hub has taken.
+                    gpusByNode:
+                      type: object
+                      additionalProperties:
+                        type: integer
+                      description: Where its pods are bound.
+                    ips:
+                      type: array
+                      items:
+                        type: string
+                      description: The addresses of its host and its pod.
+                    cause:
+                      type: string
+                      description: Why it ends.
+                    errorLog:
+                      type: string
+                      description: 'The evidence: at most 20 lines and 1,024 bytes.'
+                    errorSource:
+                      type: string
+                      description: Where the evidence is from.
+                  required:
+                  - id
+                  - state
+                  - since
+                description: Its instances, once they have been created or given up.
+              servingPods:
+                type: integer
+                description: How many pods of one instance must be ready for it to be running.
+              finishingPods:
+                type: integer
+                description: How many pods of one instance of a task must succeed for it to end.
+              cache:
+                type: string
+                description: The model cache that it waits for or uses.
+              finishedAt:
+                type: string
+                format: date-time
+                description: When all of it was gone and reported. It expires some time after.
           apiVersion:
             type: string
           kind:
             type: string
           metadata:
             type: object
+        required:
+        - spec

@@ -1,10 +1,108 @@
-"""WorkloadRequest."""
+"""WorkloadRequest: what the agent has taken from the hub's queues."""
 
-from gpufleet.api.meta import Kind, Object
+from enum import StrEnum
+from typing import Annotated, ClassVar
+
+from msgspec import field
+
+from gpufleet.api.meta import Conditions, Kind, Model, Object, Time, doc
 from gpufleet.api.names import API_VERSION
 
 
+class WorkloadType(StrEnum):
+    FUNCTION = "Function"
+    TASK = "Task"
+    TERMINATION = "Termination"
+
+
+class Form(StrEnum):
+    """An instance of a container is a pod. One of a chart, or of launch artifacts, is a namespace."""
+
+    CONTAINER = "Container"
+    CHART = "Chart"
+    ARTIFACTS = "Artifacts"
+
+
+class RequestPhase(StrEnum):
+    PENDING = "RequestPending"
+    CACHING = "RequestCachingInProgress"
+    IN_PROGRESS = "RequestInProgress"
+    INSTANCES_IN_PROGRESS = "RequestInstancesInProgress"
+    COMPLETED = "RequestCompleted"
+    FAILED = "RequestFailed"
+    COMPLETION_ACKNOWLEDGED = "RequestCompletionAcknowledged"
+    FAILURE_ACKNOWLEDGED = "RequestFailureAcknowledged"
+
+
+class InstanceState(StrEnum):
+    STARTING = "starting"
+    RUNNING = "running"
+    SHUTTING_DOWN = "shutting-down"
+    TERMINATED = "terminated"
+
+
+class WorkloadRequestSpec(Model):
+    """The rest of the message, which may hold credentials, is in the Secret of the same name."""
+
+    RULES: ClassVar = ({"rule": "self == oldSelf", "message": "cannot be changed"},)
+    type: Annotated[WorkloadType, doc("What is asked for.")]
+    request_id: Annotated[str, doc("The hub's id for the request.")]
+    message_batch_id: Annotated[str, doc("The hub's id for this batch of its instances.")] = ""
+    tenant: Annotated[str, doc("The account that asks.")] = ""
+    workload_id: Annotated[str, doc("The function's or the task's id.")] = ""
+    version_id: Annotated[str, doc("The id of the function's version.")] = ""
+    form: Annotated[Form, doc("How the workload is described.")] = Form.CONTAINER
+    instance_count: Annotated[int, doc("How many instances to start.", ge=0)] = 0
+    gpu: Annotated[str, doc("The GPU's name, such as H100.")] = ""
+    instance_type: Annotated[str, doc("The instance type's name.")] = ""
+    gpus: Annotated[int, doc("The GPUs of one instance, over all of its nodes.", ge=0)] = 0
+    nodes: Annotated[int, doc("The nodes of one instance.", ge=1)] = 1
+    max_queued_seconds: Annotated[int, doc("How long a task may wait for a node. 0 means the agent's limit.")] = 0
+    max_runtime_seconds: Annotated[int, doc("How long a task may run. 0 means no limit.")] = 0
+    instance_ids: Annotated[tuple[str, ...], doc("For a termination: the instances to end.")] = ()
+
+
+class Instance(Model):
+    id: Annotated[str, doc("Its id, which is the name of its pod or its namespace.")]
+    state: Annotated[InstanceState, doc("It is terminated only once its pod or namespace is gone.")]
+    since: Annotated[Time, doc("When it came to this state.")]
+    reported: Annotated[InstanceState | None, doc("The last state that the hub has taken.")] = None
+    gpus_by_node: Annotated[dict[str, int], doc("Where its pods are bound.")] = {}
+    ips: Annotated[tuple[str, ...], doc("The addresses of its host and its pod.")] = ()
+    cause: Annotated[str, doc("Why it ends.")] = ""
+    error_log: Annotated[str, doc("The evidence: at most 20 lines and 1,024 bytes.")] = ""
+    error_source: Annotated[str, doc("Where the evidence is from.")] = ""
+
+    @property
+    def live(self) -> bool:
+        return self.state in (InstanceState.STARTING, InstanceState.RUNNING)
+
+
+class WorkloadRequestStatus(Model):
+    observed_generation: Annotated[int, doc("The generation that this status describes.")] = 0
+    conditions: Conditions = ()
+    phase: Annotated[RequestPhase | None, doc("Empty until the hub has agreed. Completed means started.")] = None
+    instances: Annotated[tuple[Instance, ...], doc("Its instances, once they have been created or given up.")] = ()
+    serving_pods: Annotated[int, doc("How many pods of one instance must be ready for it to be running.")] = 0
+    finishing_pods: Annotated[int, doc("How many pods of one instance of a task must succeed for it to end.")] = 0
+    cache: Annotated[str, doc("The model cache that it waits for or uses.")] = ""
+    finished_at: Annotated[Time | None, doc("When all of it was gone and reported. It expires some time after.")] = None
+
+
 class WorkloadRequest(Object, kw_only=True):
-    """One queued function, task or termination."""
+    """One batch of a function's or a task's instances, or one termination. Only the agent creates these.
+
+    Deleting one ends its instances. Condition `Ready` is true while all of them run, and otherwise says why not.
+    """
 
     KIND = Kind(API_VERSION, "WorkloadRequest", "workloadrequests")
+    COLUMNS: ClassVar = {
+        "Type": ".spec.type",
+        "Request": ".spec.requestId",
+        "GPU": ".spec.gpu",
+        "Instances": ".spec.instanceCount",
+        "Phase": ".status.phase",
+        "Reason": '.status.conditions[?(@.type=="Ready")].reason',
+    }
+    spec: WorkloadRequestSpec
+    status: WorkloadRequestStatus = field(default_factory=WorkloadRequestStatus)

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from gpufleet.lab.images.layers import Blob, busybox_layers
+from gpufleet.lab import programs
+from gpufleet.lab.images.layers import Blob, busybox_layers, layer_of_files
 from gpufleet.lab.images.registry import Registry
 
 REPOSITORY, TAG = "gpufleet", "lab"
@@ -14,10 +15,14 @@ BUSYBOX_TAGS = (
 )
 
 
-def build_gpufleet_layers(scratch: Path) -> list[Blob]:
+def build_gpufleet_layers(scratch: Path, *, helm: bool = False) -> list[Blob]:
+    """Only the agent runs Helm, which is large, so other labs start without it."""
     from gpufleet.lab.images import python_layers
 
-    return [python_layers.runtime_layer(), python_layers.package_layer(scratch)]
+    layers = [python_layers.runtime_layer(), python_layers.package_layer(scratch)]
+    if helm:
+        layers.append(layer_of_files({"/usr/local/bin/helm": programs.path("helm").read_bytes()}))
+    return layers
 
 
 def push_stock_images(registry: Registry, gpufleet_layers: list[Blob]) -> None:
