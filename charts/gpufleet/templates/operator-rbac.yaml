@@ -52,6 +52,8 @@ rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpufleet-operator], verbs: [get, patch]}
   - {apiGroups: [batch], resources: [jobs], verbs: [list, watch, patch]}
+  # Pull Secrets and private CAs, to check images.
+  - {apiGroups: [""], resources: [secrets, configmaps], verbs: [get]}
   {{- if include "gpufleet.mayDisrupt" . }}
   - {apiGroups: [batch], resources: [jobs], verbs: [create]}
   {{- end }}

@@ -1,0 +1,1 @@
+"""Checks images in their registries, without pulling them."""

@@ -1,0 +1,95 @@
+"""Logins from a Docker config, which is also the format of a pull Secret."""
+
+import base64
+import json
+import os
+import subprocess
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import msgspec
+
+from gpufleet.api.errors import FleetError, InputError
+from gpufleet.api.images import DOCKER_HUB, Reference
+
+_HELPER_SECONDS = 30
+_HUB_KEY = "https://index.docker.io/v1/"
+
+
+@dataclass(frozen=True)
+class Login:
+    username: str = ""
+    password: str = field(default="", repr=False)
+    # An OAuth refresh token, which `docker login` stores in place of the password for some registries.
+    identity_token: str = field(default="", repr=False)
+
+
+class _Entry(msgspec.Struct):
+    auth: str = ""
+    username: str = ""
+    password: str = ""
+    identitytoken: str = ""
+
+    def login(self) -> Login:
+        username, _, password = base64.b64decode(self.auth).decode().partition(":")
+        return Login(username or self.username, password.rstrip("\r\n") or self.password, self.identitytoken)
+
+
+class _Config(msgspec.Struct, rename="camel"):
+    auths: dict[str, _Entry] = {}
+    cred_helpers: dict[str, str] = {}
+    creds_store: str = ""
+
+
+def stored_logins(config: bytes, source: str, reference: Reference) -> list[Login]:
+    """Those that apply to the image, the most specific first. It never runs a helper, so it is safe for a Secret."""
+    return _read(config, source, reference)[1]
+
+
+def user_logins(reference: Reference) -> list[Login]:
+    file = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker", "config.json")
+    try:
+        config, logins = _read(file.read_bytes(), str(file), reference)
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from None
+    host = reference.location[0]
+    helpers = (name for key, name in config.cred_helpers.items() if _applies(key, reference))
+    helper = next(helpers, config.creds_store)
+    return (_ask_helper(helper, _HUB_KEY if host == DOCKER_HUB else host) if helper else []) + logins
+
+
+def _read(data: bytes, source: str, reference: Reference) -> tuple[_Config, list[Login]]:
+    try:
+        config = msgspec.convert(json.loads(data), _Config)
+        keys = sorted((key for key in config.auths if _applies(key, reference)), key=len, reverse=True)
+        return config, [login for key in keys if (login := config.auths[key].login()) != Login()]
+    except (ValueError, msgspec.ValidationError):
+        # The parser's message could quote a password.
+        raise InputError(f"{source} is not a Docker config: expected JSON with `auths`, and base64 in `auth`") from None
+
+
+def _applies(key: str, reference: Reference) -> bool:
+    """The kubelet's rule: the same host, with `*` for one of its labels, and a prefix of the path."""
+    given, _, prefix = key.lower().split("://")[-1].strip("/").partition("/")
+    host, path = reference.location
+    if Reference(f"{given}/x").location[0] == DOCKER_HUB and "." in given:
+        given = DOCKER_HUB
+    wanted, found = given.split("."), host.split(".")
+    same_host = given == host or (len(wanted) == len(found) and all(map(fnmatchcase, found, wanted)))
+    return same_host and (prefix in ("", "v1", "v2") or f"{path}/".startswith(f"{prefix}/"))
+
+
+def _ask_helper(name: str, server: str) -> list[Login]:
+    program = f"docker-credential-{name}"
+    try:
+        done = subprocess.run([program, "get"], input=server.encode(), capture_output=True, timeout=_HELPER_SECONDS)
+        if done.returncode:
+            return []  # how a helper says that it has no login for this server
+        answer = json.loads(done.stdout)
+        username, secret = answer["Username"], answer["Secret"]
+    except (OSError, subprocess.TimeoutExpired, ValueError, KeyError) as error:
+        raise FleetError(f"{program}, which your Docker config names, failed: {type(error).__name__}") from None
+    return [Login(identity_token=secret) if username == "<token>" else Login(username, secret)]

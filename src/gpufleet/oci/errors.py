@@ -1,0 +1,41 @@
+"""The ways in which an image fails its check. Each message starts with its own word."""
+
+from gpufleet.api.errors import FleetError
+
+
+class ImageError(FleetError):
+    WORD = "unusable"
+
+    def __str__(self) -> str:
+        return f"{self.WORD}: {super().__str__()}"
+
+    @property
+    def reason(self) -> str:
+        """For a condition or an Event."""
+        return f"Image{self.WORD.title().replace(' ', '')}"
+
+
+class Unreachable(ImageError):
+    """The registry gave no answer, so nothing is known of the image."""
+
+    WORD = "unreachable"
+
+
+class Unauthorised(ImageError):
+    WORD = "unauthorised"
+
+
+class Missing(ImageError):
+    """No such image, platform or file."""
+
+    WORD = "missing"
+
+
+class Mismatched(ImageError):
+    """Bytes that differ from their checksum or digest."""
+
+    WORD = "mismatched"
+
+
+class TooLarge(ImageError):
+    WORD = "too large"

@@ -1,0 +1,150 @@
+"""Signed-in requests to one repository of a registry."""
+
+import base64
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import requests
+import urllib3
+
+from gpufleet import __version__
+from gpufleet.api.images import DOCKER_HUB, Reference
+from gpufleet.oci.credentials import Login
+from gpufleet.oci.errors import Missing, TooLarge, Unauthorised, Unreachable
+
+TIMEOUT_SECONDS = (10, 60)  # to connect, and between bytes
+MAX_DOCUMENT_BYTES = 4 << 20
+_REFUSED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+
+
+@dataclass(frozen=True)
+class Access:
+    logins: Sequence[Login] = ()
+    ca: bytes = b""  # PEM, trusted beside the public CAs
+    skip_tls_verify: bool = False
+    plain_http: bool = False
+
+
+class _Token(msgspec.Struct):
+    token: str = ""
+    access_token: str = ""
+
+
+class Repository:
+    def __init__(self, reference: Reference, access: Access, cleanup: ExitStack) -> None:
+        self.host, self._path = reference.location
+        server = "registry-1.docker.io" if self.host == DOCKER_HUB else self.host
+        self._url = f"{'http' if access.plain_http else 'https'}://{server}/v2/{self._path}"
+        self._access = access
+        self._authorization = ""
+        self._session = cleanup.enter_context(requests.Session())
+        self._session.headers.update({"User-Agent": f"gpufleet/{__version__}", "Accept-Encoding": "identity"})
+        self._trust: bool | str = not access.skip_tls_verify
+        if access.skip_tls_verify:
+            urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
+        elif access.ca:
+            bundle = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "ca.pem")
+            bundle.write_bytes(Path(requests.utils.DEFAULT_CA_BUNDLE_PATH).read_bytes() + b"\n" + access.ca)
+            self._trust = str(bundle)
+
+    @contextmanager
+    def open(self, path: str, what: str, accept: str = "*/*", method: str = "GET") -> Iterator[requests.Response]:
+        """A successful response, whose body is still to be read. `what` names the thing in errors."""
+        try:
+            with self._signed_in(method, f"{self._url}/{path}", accept) as response:
+                if response.status_code == HTTPStatus.NOT_FOUND:
+                    raise Missing(f"{self.host} does not have {what}")
+                if response.status_code != HTTPStatus.OK:
+                    raise self._no_answer(response)
+                yield response
+        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+            raise Unreachable(f"{self.host}: {_cause(error)}") from None
+
+    def document(self, path: str, what: str, accept: str = "*/*") -> bytes:
+        with self.open(path, what, accept) as response:
+            return _bounded(response, what)
+
+    def _signed_in(self, method: str, url: str, accept: str) -> requests.Response:
+        # Tokens expire between layers, so any request may be challenged.
+        response = self._send(method, url, self._authorization, headers={"Accept": accept})
+        challenge = response.headers.get("WWW-Authenticate", "")
+        for login in (*self._access.logins, Login()):
+            if response.status_code not in _REFUSED:
+                return response
+            response.close()
+            if authorization := self._answer(challenge, login):
+                self._authorization = authorization
+                response = self._send(method, url, authorization, headers={"Accept": accept})
+        if response.status_code not in _REFUSED:
+            return response
+        response.close()
+        cause = "refuses the login that was given for it" if self._access.logins else "wants a login, and has none"
+        raise Unauthorised(f"{self.host} {cause}. Some registries also say this if {self._path} does not exist")
+
+    def _answer(self, challenge: str, login: Login) -> str:
+        secret = f"{login.username}:{login.password}".encode()
+        basic = f"Basic {base64.b64encode(secret).decode()}" if login.username else ""
+        if not challenge.lower().startswith("bearer "):
+            return basic
+        terms = {key.lower(): value for key, value in requests.utils.parse_dict_header(challenge[7:]).items()}
+        realm = terms.get("realm") or ""
+        if not realm.startswith(("https://", "http://") if self._access.plain_http else "https://"):
+            raise Unauthorised(f"{self.host} asks for a login at {realm!r:.100}, which is not an HTTPS address")
+        query = {"service": terms.get("service"), "scope": f"repository:{self._path}:pull"}
+        if login.identity_token:
+            grant = {"grant_type": "refresh_token", "refresh_token": login.identity_token, "client_id": "gpufleet"}
+            response = self._send("POST", realm, "", data=query | grant)
+        else:
+            response = self._send("GET", realm, basic, params=query)
+        with response:
+            if response.status_code in (HTTPStatus.BAD_REQUEST, *_REFUSED):
+                return ""
+            if response.status_code != HTTPStatus.OK:
+                raise self._no_answer(response)
+            try:
+                answer = msgspec.json.decode(_bounded(response, "its token"), type=_Token)
+            except msgspec.DecodeError:
+                answer = _Token()
+        if not re.fullmatch(r"[!-~]+", token := answer.token or answer.access_token):
+            raise Unreachable(f"the token service of {self.host} gave no token")
+        return f"Bearer {token}"
+
+    def _send(self, method: str, url: str, authorization: str, **options: Any) -> requests.Response:
+        """`requests` drops the authorization on a redirect to another host, such as a blob store."""
+
+        def sign(request: requests.PreparedRequest) -> requests.PreparedRequest:
+            request.headers.update({"Authorization": authorization} if authorization else {})
+            return request
+
+        return self._session.request(
+            method, url, auth=sign, stream=True, timeout=TIMEOUT_SECONDS, verify=self._trust, **options
+        )
+
+    def _no_answer(self, response: requests.Response) -> Unreachable:
+        return Unreachable(f"{self.host} answered {response.status_code} {response.reason:.80}")
+
+
+def _bounded(response: requests.Response, what: str) -> bytes:
+    body: bytes = response.raw.read(MAX_DOCUMENT_BYTES + 1, decode_content=True)
+    if len(body) > MAX_DOCUMENT_BYTES:
+        raise TooLarge(f"the description of {what} is over {MAX_DOCUMENT_BYTES >> 20} MiB")
+    return body
+
+
+def _cause(error: BaseException) -> str:
+    """The innermost error. The outer ones quote the URL, which after a redirect holds a signature."""
+    while (inner := error.__cause__ or error.__context__) is not None:
+        error = inner
+    text = getattr(error, "strerror", None) or type(error).__name__
+    if "CERTIFICATE_VERIFY_FAILED" in text:
+        return f"its certificate is not trusted ({getattr(error, 'verify_message', '')}); name its CA"
+    if re.search("WRONG_VERSION_NUMBER|RECORD_LAYER_FAILURE", text):
+        return "it does not speak TLS; plain HTTP must be asked for"
+    return "timed out" if isinstance(error, TimeoutError) else text
