@@ -51,7 +51,11 @@ def test_a_good_image_and_each_bad_one(request, which, docker_config):
     image, digest = f"{registry.address}/fw", pinned.partition("@")[2]
 
     files = [{"path": "/fwupdate/gfx.bin", "checksum": sha256(GOOD)}]
-    assert verify_image(f"{image}:good", WANTED, "--plain-http") == dict(reference=pinned, digest=digest, files=files)
+    assert verify_image(f"{image}:good", WANTED, "--plain-http") == {
+        "reference": pinned,
+        "digest": digest,
+        "files": files,
+    }
     assert verify_image(f"{image}:replaced@{digest}", WANTED, "--plain-http")["files"] == files
     for version, file, error, message in [
         (":good", f"--file=fwupdate/gfx.bin={sha256(b'')}", Mismatched, "has checksum"),
