@@ -66,3 +66,46 @@ policy:
     enabled: true
     maxFaultyNodes: 20%
     windowSeconds: 300
+
+# Places functions and tasks on clusters. See docs/hub.md.
+hub:
+  enabled: false
+  # More than one needs both databaseSecret and nats.url.
+  replicas: 1
+  # A Secret of type kubernetes.io/tls. Without it the hub and its NATS speak in the clear.
+  tlsSecret: ""
+  # A Secret whose key `url` is postgresql://USER:PASSWORD@HOST/NAME. Without it, SQLite on the volume.
+  databaseSecret: ""
+  nats:
+    # Your own NATS, and a Secret whose key `secret` it was configured from. Without them the hub runs one.
+    url: ""
+    secret: ""
+    # Where agents reach NATS, if that is not the hub's own name and port 4222.
+    advertise: ""
+  storage: {size: 10Gi, className: ""}
+  service: {type: ClusterIP, annotations: {}}
+  env: []
+  nodeSelector: {}
+  tolerations: []
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {cpu: "2", memory: 1Gi}
+
+# Takes functions and tasks from a hub. See docs/agent.md.
+agent:
+  enabled: false
+  # apiKey, oauth or projectedToken.
+  signIn: apiKey
+  # A Secret whose key `credential` holds the API key, or the OAuth client's secret.
+  credentialSecret: gpufleet-agent
+  # A ConfigMap whose key ca.crt holds a private CA, for the hub, its queues and chart repositories.
+  caConfigMap: ""
+  # The agent's settings. hubUrl and clusterId are required.
+  config: {}
+  env: []
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: ""
+  resources:
+    requests: {cpu: 50m, memory: 192Mi}
+    limits: {cpu: "2", memory: 1Gi}

@@ -34,10 +34,15 @@ def test_it_has_no_hooks_and_every_container_has_limits():
         assert set(container["resources"]["limits"]) == {"cpu", "memory"}
 
 
-def test_no_role_has_a_wildcard_or_reads_secrets():
-    rules = [rule for each in rendered("--set=policy.mode=Enforce") for rule in each.get("rules", ())]
-    assert rules
-    assert not {"*", "secrets"} & {word for rule in rules for words in rule.values() for word in words}
+def test_no_role_has_a_wildcard_and_secrets_are_only_read_by_name_in_our_namespace():
+    rules = [(each, rule) for each in rendered("--set=policy.mode=Enforce") for rule in each.get("rules", ())]
+    assert "*" not in {word for _, rule in rules for words in rule.values() for word in words}
+    readers = {
+        (role["metadata"]["name"], role["metadata"].get("namespace"), *rule["verbs"])
+        for role, rule in rules
+        if "secrets" in rule.get("resources", ())
+    }
+    assert readers == {("gpufleet-operator", "kube-system", "get")}
 
 
 @pytest.mark.parametrize(

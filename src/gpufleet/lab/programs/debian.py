@@ -14,8 +14,8 @@ from gpufleet.lab.programs.cache import announce, cached
 
 PACKAGES = ("busybox-static", "iproute2", "nftables")
 PROGRAMS = ("busybox", "containerd", "ip", "nft")
-# Debian 12's containerd has no CDI. Debian 13's has, and runs on 12.
-CONTAINERD_RELEASE = {"bookworm": "trixie"}
+# Debian 12's containerd has no CDI, and its NATS no auth callout. Debian 13's have, and run on 12.
+NEWER_RELEASE = {"bookworm": "trixie"}
 WAY_OUT = (
     "Real nodes need containerd 1.7 or later, a static busybox, ip and nft. "
     "Put them on PATH, or use --simulated, which needs none of them."
@@ -27,7 +27,7 @@ def unpacked() -> Path:
 
     def fill(root: Path) -> None:
         try:
-            _unpack(root, PACKAGES, containerd=True)
+            _unpack(root, PACKAGES, ["containerd"])
         except FleetError as error:
             raise FleetError(f"{error}\n{WAY_OUT}") from None
         (root / "run").mkdir()
@@ -37,9 +37,12 @@ def unpacked() -> Path:
     return cached("debian", [*PACKAGES, _release()], fill)
 
 
-def packages(name: str, wanted: Sequence[str]) -> Path:
-    """A root directory holding these packages, and whichever of their dependencies the host lacks."""
-    return cached(name, [*wanted, _release()], lambda root: _unpack(root, wanted))
+def packages(name: str, wanted: Sequence[str], *, recent: Sequence[str] = ()) -> Path:
+    """A root directory holding these packages, and whichever of their dependencies the host lacks.
+
+    Those in `recent` come without dependencies, and from NEWER_RELEASE.
+    """
+    return cached(name, [*wanted, *recent, _release()], lambda root: _unpack(root, wanted, recent))
 
 
 def library_path(root: Path) -> str:
@@ -51,20 +54,20 @@ def _release() -> str:
     return platform.freedesktop_os_release().get("VERSION_CODENAME", "")
 
 
-def _unpack(root: Path, wanted: Sequence[str], *, containerd: bool = False) -> None:
-    names = ", ".join(["containerd", *wanted] if containerd else wanted)
+def _unpack(root: Path, wanted: Sequence[str], recent: Sequence[str]) -> None:
+    names = ", ".join([*recent, *wanted])
     if not shutil.which("apt-get"):
         raise FleetError(f"this host has no apt-get to fetch {names} with.")
     announce(f"Fetching {names} from this host's apt mirror (once; nothing is installed)")
     with tempfile.TemporaryDirectory(dir=root) as scratch:
-        for archive in _download(Path(scratch), wanted, containerd):
+        for archive in _download(Path(scratch), wanted, recent):
             _run("dpkg-deb", "--extract", str(archive), str(root))
 
 
-def _download(scratch: Path, wanted: Sequence[str], containerd: bool) -> list[Path]:
+def _download(scratch: Path, wanted: Sequence[str], recent: Sequence[str]) -> list[Path]:
     system = platform.freedesktop_os_release()
     release = _release()
-    newer = CONTAINERD_RELEASE.get(release) if containerd else None
+    newer = NEWER_RELEASE.get(release) if recent else None
     mirror = _mirror(release)
     suites, components = [release], "main"
     if newer:
@@ -99,8 +102,8 @@ def _download(scratch: Path, wanted: Sequence[str], containerd: bool) -> list[Pa
     pinned = [f"{package}/{release}" if newer else package for package in wanted]
     # This also brings whichever of their libraries the host lacks.
     _run(*apt, "install", "--download-only", "--reinstall", "--no-install-recommends", *pinned)
-    if containerd:
-        _run(*apt, "download", f"containerd/{newer}" if newer else "containerd", cwd=scratch / "archives")
+    for package in recent:
+        _run(*apt, "download", f"{package}/{newer}" if newer else package, cwd=scratch / "archives")
     return sorted((scratch / "archives").glob("*.deb"))
 
 
