@@ -51,6 +51,7 @@ def parse_documents(data: bytes, source: str) -> list[Manifest]:
     try:
         try:
             documents = [json.loads(data, object_pairs_hook=_without_repeats)]
+            _refuse_depth([documents])
         except json.JSONDecodeError:
             _refuse_bombs(data)
             documents = list(yaml.load_all(data, _Loader))
@@ -71,6 +72,18 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> Manifest:
     if len(mapping) < len(pairs):
         raise ValueError(f"{next(key for key, _ in pairs if mapping.pop(key, pairs) is pairs)} is given twice")
     return mapping
+
+
+def _refuse_depth(level: list[Any]) -> None:
+    for _ in range(MAX_DEPTH + 1):
+        level = [
+            inner
+            for each in level
+            for inner in (each.values() if isinstance(each, dict) else each)
+            if isinstance(inner, dict | list)
+        ]
+    if level:
+        raise RecursionError
 
 
 def _refuse_bombs(data: bytes) -> None:
