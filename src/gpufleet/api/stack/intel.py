@@ -100,7 +100,7 @@ class KernelModule(Model):
     ]
     module_name: Annotated[ModuleName, doc("The module to load.")] = "xe"
     version: Annotated[
-        str, doc("A name for this driver. Change it to reload an image whose tag has moved.", max_length=63)
+        str, doc("A name for this driver. Changing it loads the driver again.", max_length=63)
     ] = ""
     modules_loading_order: Annotated[
         tuple[ModuleName, ...], doc("The module, then those that it depends on.", max_length=64)

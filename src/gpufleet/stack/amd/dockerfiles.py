@@ -17,14 +17,15 @@ ARG REPO_URL
 ARG PACKAGE_REPO_URL
 ARG GPG_KEY_URL
 ENV DEBIAN_FRONTEND=noninteractive
-RUN apt-get update && apt-get install -y bc bison build-essential ca-certificates curl flex kmod libelf-dev \
+RUN apt-get update && apt-get install -y bc bison build-essential ca-certificates curl flex kmod libelf-dev zstd \
     "linux-headers-$KERNEL_FULL_VERSION" "linux-modules-extra-$KERNEL_FULL_VERSION"
 RUN . /etc/os-release && curl -fsSL -o /usr/share/keyrings/amdgpu.asc "$GPG_KEY_URL" && \
     printf 'deb [signed-by=/usr/share/keyrings/amdgpu.asc] %s\n' \
     "${PACKAGE_REPO_URL:-$REPO_URL/amdgpu/$DRIVERS_VERSION/ubuntu $VERSION_CODENAME main}" \
     > /etc/apt/sources.list.d/amdgpu.list
-RUN apt-get update && apt-get install -y amdgpu-dkms && depmod "$KERNEL_FULL_VERSION" && \
-    ls "/lib/modules/$KERNEL_FULL_VERSION"/updates/dkms/amdgpu.ko* && rm -f "/lib/modules/$KERNEL_FULL_VERSION/build"
+RUN apt-get update && apt-get install -y amdgpu-dkms && cd "/lib/modules/$KERNEL_FULL_VERSION" && \
+    find updates -name '*.ko.zst' -exec unzstd --rm {} + && ls updates/dkms/amdgpu.ko && \
+    depmod "$KERNEL_FULL_VERSION" && rm -f build
 
 FROM ${BASE_IMAGE}
 ARG KERNEL_FULL_VERSION
@@ -63,8 +64,6 @@ ARG KERNEL_FULL_VERSION
 RUN cd /opt/lib/modules && { [ -d "$KERNEL_FULL_VERSION" ] || mv -- * "$KERNEL_FULL_VERSION"; }
 """
 _FIRST_SLES_KERNELS = {"15.7": "6.4.0-150700.51", "16.0": "6.12.0-160000.5"}
-
-SUPPORTED = f"Ubuntu, Red Hat CoreOS, and SLES {' and '.join(_FIRST_SLES_KERNELS)}"
 
 
 class Recipe(NamedTuple):

@@ -43,7 +43,9 @@ class DeviceRefresh:
                 self._controller.queue.add(node)
 
     def _running(self, node: str) -> Pod | None:
-        return next((pod for pod in self._pods_by_node[node] if pod.status.phase == "Running" and not pod.deleting), None)
+        return next(
+            (pod for pod in self._pods_by_node[node] if pod.status.phase == "Running" and not pod.deleting), None
+        )
 
     async def _reconcile(self, node: str) -> float | None:
         pod = self._running(node)
@@ -87,4 +89,6 @@ class DeviceRefresh:
     def _restarting(self, now: float) -> int:
         """A pod that does not come back gives up its place after the cooldown."""
         recent = {node: each for node, each in self._restarts.items() if now - each.last_at < refresh.COOLDOWN_SECONDS}
-        return sum(not (pod := self._running(node)) or pod.metadata.uid == each.pod_uid for node, each in recent.items())
+        return sum(
+            not (pod := self._running(node)) or pod.metadata.uid == each.pod_uid for node, each in recent.items()
+        )

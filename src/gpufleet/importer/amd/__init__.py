@@ -1,0 +1,47 @@
+"""AMD's DeviceConfig, and the values of its operator's chart."""
+
+from gpufleet.api.meta import Manifest
+from gpufleet.importer import parts
+from gpufleet.importer.amd.device_config import spec_of
+from gpufleet.importer.layers import Layers
+from gpufleet.importer.source import Source
+
+_OPERATOR_KEYS = (
+    "upgradeCRD crds controllerManager managerConfig metricsService kubernetesClusterDomain kmmDevicePlugin "
+    "kmmModuleLoader nodeLabeller metricsExporter testRunner configManager utilsContainer"
+)
+_OTHER_KEYS = "deviceConfig installdefaultNFDRule kmm remediation defaultDCMConfigMap"
+# What the chart gives a user who sets nothing, where that differs from a DeviceConfig's own defaults.
+_CHART_DEFAULTS = {
+    "deviceConfig": {
+        "spec": {
+            "driver": {"enable": False, "version": "30.20.1"},
+            "metricsExporter": {"enable": True, "prometheus": {"serviceMonitor": {"interval": "30s"}}},
+        }
+    }
+}
+
+
+def recognises(document: Manifest) -> bool:
+    return parts.is_kind(document, "amd.com", "DeviceConfig") or parts.is_values(
+        document, f"{_OPERATOR_KEYS} {_OTHER_KEYS}"
+    )
+
+
+def convert(sources: list[Source]) -> list[Manifest]:
+    """Values files make one stack, unless a DeviceConfig is given too. Then they add what all of those share."""
+    configs = [each for each in sources if each.peek("kind")]
+    chart = Layers([Source(_CHART_DEFAULTS, "the chart's defaults"), *(e for e in sources if not e.peek("kind"))])
+    chart.drop(f"{_OPERATOR_KEYS} draDriver global.proxy", parts.OWN_OPERATOR)
+    chart.drop("node-feature-discovery kmm", "gpufleet installs neither Node Feature Discovery nor KMM")
+    chart.drop("remediation", "a GPURecoveryPlan repairs GPUs")
+    chart.drop("defaultDCMConfigMap", "gpufleet does not partition AMD's GPUs")
+    secrets = [parts.needed(each, "name") for each in chart.sections("global.imagePullSecrets")]
+    feature_rule = chart.take("installdefaultNFDRule", bool)
+    if configs:
+        chart.drop("deviceConfig", "the DeviceConfig that was given with it is imported instead")
+    specs = [(parts.name_of(each), Layers([each.section("spec")])) for each in configs]
+    return [
+        parts.stack(name, spec_of(spec, secrets, feature_rule))
+        for name, spec in specs or [("amd", chart.section("deviceConfig.spec"))]
+    ]
