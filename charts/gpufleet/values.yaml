@@ -67,6 +67,21 @@ policy:
     maxFaultyNodes: 20%
     windowSeconds: 300
 
+offload:
+  # One virtual node for each Slurm or interLink site, by the node's name. See docs/offload.md. For example:
+  #   slurm:
+  #     namespaces: [training]   # only these may offload, as their Secrets leave the cluster
+  #     secret: slurm-site       # mounted at /etc/gpufleet/site
+  #     config: {InterlinkURL: "https://login.example.org", InterlinkPort: "3000", VKTokenFile: /etc/gpufleet/site/token}
+  sites: {}
+  env: []
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: system-cluster-critical
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+    limits: {cpu: "2", memory: 512Mi}
+
 # Places functions and tasks on clusters. See docs/hub.md.
 hub:
   enabled: false
