@@ -151,6 +151,8 @@ class ControlPlane:
             "--use-service-account-credentials",
             f"--service-account-private-key-file={self._token_key}",
             f"--root-ca-file={self.ca_file}",
+            f"--cluster-signing-cert-file={self.ca_file}",
+            f"--cluster-signing-key-file={self.authority.key}",
             f"--flex-volume-plugin-dir={self.directory / 'flex'}",
             "--controllers=*" + (",-node-lifecycle-controller,-daemonset-controller" if self._inert else ""),
         )

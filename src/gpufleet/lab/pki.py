@@ -36,6 +36,7 @@ class Authority:
             .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
             .add_extension(signs_certificates, critical=True),
         )
+        self.key = self._write_key("ca", self._key)
 
     def issue(self, name: str, user: str, *, group: str | None = None, hosts: Sequence[str] = ()) -> Identity:
         """A certificate that authenticates as `user` and can serve `hosts`."""
@@ -48,12 +49,15 @@ class Authority:
         )
         if hosts:
             draft = draft.add_extension(x509.SubjectAlternativeName(map(_host_name, hosts)), critical=False)
-        identity = Identity(self._sign(name, draft), self._directory / f"{name}.key")
+        return Identity(self._sign(name, draft), self._write_key(name, key))
+
+    def _write_key(self, name: str, key: ec.EllipticCurvePrivateKey) -> Path:
+        file = self._directory / f"{name}.key"
         pem = key.private_bytes(
             serialization.Encoding.PEM, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption()
         )
-        write_private(identity.key, pem.decode())
-        return identity
+        write_private(file, pem.decode())
+        return file
 
     def _draft(self, subject: x509.Name, key: ec.EllipticCurvePrivateKey) -> x509.CertificateBuilder:
         now = datetime.now(UTC)

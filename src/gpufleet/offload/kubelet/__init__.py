@@ -1,0 +1,1 @@
+"""The virtual kubelet: a Node whose pods run as jobs at a site."""

@@ -1,0 +1,72 @@
+"""The kubelet's HTTPS port."""
+
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+
+import msgspec
+from aiohttp import web
+
+from gpufleet.api.errors import FleetError
+from gpufleet.offload import protocol
+from gpufleet.offload.kubelet.callers import Callers
+from gpufleet.offload.kubelet.link import SiteError, decoded
+from gpufleet.offload.kubelet.logs import serve_logs
+from gpufleet.offload.kubelet.pods import Pods
+from gpufleet.offload.kubelet.stats import summary
+from gpufleet.offload.protocol import PodUsage
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+@asynccontextmanager
+async def serving(pods: Pods, callers: Callers, tls: ssl.SSLContext) -> AsyncIterator[None]:
+    def guarded(subresource: str, handler: Handler) -> Handler:
+        async def answer(request: web.Request) -> web.StreamResponse:
+            try:
+                await callers.admit(request, subresource)
+                return await handler(request)
+            except SiteError as error:
+                # The API server passes on the text of a 400, and of little else.
+                raise web.HTTPBadRequest(text=str(error)) from None
+            except FleetError as error:
+                raise web.HTTPServiceUnavailable(text=str(error)) from None
+
+        return answer
+
+    app = web.Application()
+    app.router.add_get("/containerLogs/{namespace}/{pod}/{container}", guarded("proxy", partial(serve_logs, pods)))
+    app.router.add_get("/stats/summary", guarded("stats", partial(_stats, pods)))
+    app.router.add_get("/pods", guarded("proxy", partial(_list, pods)))
+    app.router.add_route("*", "/{verb:exec|attach|portForward}/{rest:.*}", guarded("proxy", _unsupported))
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1, handler_cancellation=True)
+    await runner.setup()
+    try:
+        address, port = pods.settings.address, pods.settings.port
+        try:
+            await web.TCPSite(runner, address, port, ssl_context=tls).start()
+        except OSError as error:
+            raise FleetError(f"cannot listen on {address} port {port}: {error.strerror}") from None
+        yield
+    finally:
+        await runner.cleanup()
+
+
+def _json(body: object) -> web.Response:
+    return web.Response(body=msgspec.json.encode(body), content_type="application/json")
+
+
+async def _stats(pods: Pods, _: web.Request) -> web.Response:
+    usages: list[PodUsage] = []
+    if pods.contact.extended and pods.contact.reachable:
+        usages = decoded(await pods.link.call("GET", protocol.USAGE_ROUTE), list[PodUsage])
+    return _json(summary(pods.settings.node, usages, pods.get))
+
+
+async def _list(pods: Pods, _: web.Request) -> web.Response:
+    return _json({"apiVersion": "v1", "kind": "PodList", "items": pods.cache.all()})
+
+
+async def _unsupported(request: web.Request) -> web.Response:
+    raise web.HTTPBadRequest(text=f"{request.match_info['verb']} is not supported for a pod that runs at a site")

@@ -1,0 +1,50 @@
+"""Keeps the status of each pod that has a job."""
+
+from gpufleet.api.meta import Manifest
+from gpufleet.kube.controller import now
+from gpufleet.kube.events import record_event
+from gpufleet.offload.kubelet import status
+from gpufleet.offload.kubelet.objects import FINALIZER, JOB_ANNOTATION, BoundPod
+from gpufleet.offload.kubelet.pods import DOUBT_SECONDS, Pods
+from gpufleet.offload.kubelet.submission import IN_DOUBT
+from gpufleet.offload.protocol import PodStatus
+
+
+async def track(pods: Pods, uid: str) -> float | None:
+    pod = pods.get(uid)
+    if not pod or pod.deleting or pod.status.finished or uid in pods.submitting or not pods.contact.reachable:
+        return None
+    report = pods.jobs.reports.get(uid)
+    if uid in pods.jobs.lost and pod.job_id:
+        message = f"the site has no record of job {pod.job_id}, which annotation {JOB_ANNOTATION} names"
+        await pods.fail(pod, "JobLost", message)
+    elif report:
+        await _show(pods, pod, report)
+    elif pod.intent and not pod.job_id:
+        return await _look_up(pods, pod)
+    return None
+
+
+async def _show(pods: Pods, pod: BoundPod, report: PodStatus) -> None:
+    metadata: Manifest = {}
+    if (job_id := report.job_id or pod.job_id or "unknown") != pod.job_id:
+        metadata["annotations"] = {JOB_ANNOTATION: job_id}
+    # A job that the site does not list as ours could not be found again once its pod is gone.
+    if report.gpufleet.owner != pods.owner and FINALIZER not in pod.metadata.finalizers:
+        metadata["finalizers"] = [FINALIZER]
+    new = status.reported(pod, report, now())
+    await pods.write(pod, new, metadata)
+    if new.phase == "Failed" and new.reason:
+        await record_event(pods.client, pod, "JobEnded", f"{new.reason}: {new.message}", warning=True)
+
+
+async def _look_up(pods: Pods, pod: BoundPod) -> float | None:
+    """While there is doubt, the regular poll looks for the job. Only an answer without it can end the doubt."""
+    if seconds := pods.doubt_left(pod):
+        if pod.status.reason == "Submitting":
+            await pods.wait(pod, IN_DOUBT, "the answer to its submission was lost, so its job is being looked up")
+        return seconds
+    if not await pods.jobs.ask([pod]):
+        message = f"no job showed up within {DOUBT_SECONDS} s of its submission, which is never repeated"
+        await pods.fail(pod, "SubmissionLost", f"{message}: {pod.status.message}".removesuffix(": "))
+    return None
