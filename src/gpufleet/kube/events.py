@@ -17,7 +17,14 @@ _log = structlog.get_logger()
 
 
 async def record_event(
-    client: Client, regarding: Object, reason: str, note: str, *, warning: bool = False, occasion: str = ""
+    client: Client,
+    regarding: Object,
+    reason: str,
+    note: str,
+    *,
+    warning: bool = False,
+    occasion: str = "",
+    annotations: dict[str, str] | None = None,
 ) -> None:
     """The same reason, note and occasion make one Event, across retries and restarts. A failure is only logged."""
     metadata = regarding.metadata
@@ -25,6 +32,7 @@ async def record_event(
         "metadata": {
             "name": bounded_name(metadata.name, digest(metadata.uid, reason, note, occasion)),
             "namespace": metadata.namespace or "default",
+            "annotations": annotations or {},
         },
         "regarding": {
             "apiVersion": regarding.KIND.api_version,
