@@ -1,0 +1,75 @@
+"""`lab up --with slurm`: Slurm, a site in front of it, and the virtual node `slurm`."""
+
+import json
+import subprocess
+from contextlib import ExitStack
+from typing import Any
+
+from gpufleet.api.errors import FleetError
+from gpufleet.lab import programs, release
+from gpufleet.lab.api_reader import ApiReader, is_ready
+from gpufleet.lab.layout import Layout
+from gpufleet.lab.options import LabOptions
+from gpufleet.lab.processes import clean_environment, reserve_port
+from gpufleet.lab.slurm import cluster
+from gpufleet.lab.slurm.site import Site
+
+NODE = "slurm"
+SECRET = "slurm-site"
+NAMESPACES = ("default", "vk")  # interLink's examples use vk
+
+
+def prepare(layout: Layout, options: LabOptions) -> None:
+    cluster.require_namespaces()
+    cluster.fetch()
+
+
+async def serve(layout: Layout, options: LabOptions, address: str, stack: ExitStack) -> None:
+    stack.enter_context(Site(stack.enter_context(_slurm(layout)), host=address))
+
+
+def values(layout: Layout, options: LabOptions) -> dict[str, Any]:
+    slurm = _slurm(layout)
+    slurm.write_commands(layout.bin)
+    site = Site(slurm)
+    settings = json.loads(site.config_file.read_text())
+    secret = {
+        "kind": "Secret",
+        "metadata": {"name": SECRET, "namespace": release.NAMESPACE},
+        "stringData": {"token": site.token_file.read_text()},
+    }
+    namespaces = [{"kind": "Namespace", "metadata": {"name": name}} for name in (release.NAMESPACE, *NAMESPACES)]
+    _apply(layout, [{"apiVersion": "v1", **each} for each in (*namespaces, secret)])
+    config = {
+        "InterlinkURL": settings["InterlinkAddress"],
+        "InterlinkPort": str(settings["InterlinkPort"]),
+        "VKTokenFile": "/etc/gpufleet/site/token",
+    }
+    chosen: dict[str, Any] = {"namespaces": NAMESPACES, "secret": SECRET, "config": config}
+    if options.simulated:  # pods share the host's ports
+        with reserve_port() as first, reserve_port() as second:
+            chosen |= {"port": first.getsockname()[1], "probePort": second.getsockname()[1]}
+    return {"offload": {"sites": {NODE: chosen}}}
+
+
+def obstacles(layout: Layout, api: ApiReader) -> list[str]:
+    nodes = api.items(f"/api/v1/nodes?fieldSelector=metadata.name={NODE}")
+    taints = {taint["key"] for node in nodes for taint in node["spec"].get("taints", [])}
+    takes_pods = any(map(is_ready, nodes)) and "node.kubernetes.io/not-ready" not in taints
+    return [] if takes_pods else [f"the virtual node {NODE} is not Ready"]
+
+
+def _slurm(layout: Layout) -> cluster.Slurm:
+    return cluster.Slurm(layout.directory / "slurm")
+
+
+def _apply(layout: Layout, items: list[dict[str, Any]]) -> None:
+    done = subprocess.run(
+        [programs.path("kubectl"), f"--kubeconfig={layout.kubeconfig}", "apply", "--server-side", "--filename=-"],
+        input=json.dumps({"apiVersion": "v1", "kind": "List", "items": items}),
+        env=clean_environment() | {"HOME": str(layout.directory)},
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        raise FleetError(f"cannot create the site's Secret: {done.stderr.strip()}")

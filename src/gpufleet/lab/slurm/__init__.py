@@ -1,0 +1,1 @@
+"""Real Slurm, munge and Apptainer on one machine, and a `gpufleet site` in front of them."""

@@ -1,0 +1,1 @@
+"""`gpufleet site`: runs pods as Slurm jobs, on a login node. It has no Kubernetes access."""

@@ -1,0 +1,105 @@
+"""Where a site listens, and who may call it."""
+
+import hmac
+import socket
+import ssl
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from gpufleet.api.errors import FleetError, InputError
+from gpufleet.offload.site.config import Config, Tls
+
+MAX_SOCKET_PATH = 107
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str = ""
+    port: int = 0
+    socket: Path | None = None
+    tls: ssl.SSLContext | None = None
+
+
+def address_of(config: Config, listen: str) -> Address:
+    """`listen` goes before the API server's address, and that before the plugin's."""
+    if listen:
+        url, port = listen if "://" in listen else f"http://{listen}", ""
+    elif config.interlink_address:
+        url, port = config.interlink_address, str(config.interlink_port)
+    elif config.socket:
+        url, port = f"unix://{config.socket.removeprefix('unix://')}", ""
+    elif config.sidecar_port and not config.sidecar_url:
+        url, port = "http://127.0.0.1", str(config.sidecar_port)
+    else:
+        raise InputError("there is nowhere to listen: give --listen, or set InterlinkAddress, Socket or SidecarPort")
+    if url.startswith("unix://"):
+        path = Path(url.removeprefix("unix://")).expanduser()
+        if len(bytes(path)) > MAX_SOCKET_PATH:
+            raise InputError(f"the path of a Unix socket has at most {MAX_SOCKET_PATH} bytes: {path}")
+        return Address(socket=path)
+    try:
+        parts = urlsplit(url)
+        number = parts.port or int(port)
+    except ValueError:
+        number = 0
+    if not 0 < number < 65536 or parts.scheme not in ("http", "https"):
+        raise InputError(f"cannot listen on {url} {port}: expected http://HOST:PORT, https://HOST:PORT or unix://PATH")
+    tls = _tls(config.tls) if parts.scheme == "https" or config.tls.enabled else None
+    if not config.token_file and not (tls and config.tls.ca_file):
+        raise InputError(
+            "whoever reaches a TCP address could run jobs as you: set TokenFile (or --token-file), "
+            "or TLS.CACertFile with https, or listen on a Unix socket"
+        )
+    return Address(parts.hostname or "0.0.0.0", number, tls=tls)
+
+
+def _tls(settings: Tls) -> ssl.SSLContext:
+    if not (settings.cert_file and settings.key_file):
+        raise InputError("TLS needs TLS.CertFile and TLS.KeyFile")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(Path(settings.cert_file).expanduser(), Path(settings.key_file).expanduser())
+        if settings.ca_file:
+            context.load_verify_locations(Path(settings.ca_file).expanduser())
+            context.verify_mode = ssl.CERT_REQUIRED
+    except OSError as error:
+        raise InputError(f"cannot load TLS.CertFile, KeyFile or CACertFile: {error}") from None
+    return context
+
+
+def private_socket(path: Path) -> socket.socket:
+    """Bound, and for this user alone before it listens."""
+    if path.is_socket():
+        with socket.socket(socket.AF_UNIX) as probe:
+            if probe.connect_ex(str(path)) == 0:
+                raise FleetError(f"another program is listening on {path}")
+        path.unlink()
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(str(path))
+    path.chmod(0o600)
+    return listener
+
+
+class Tokens:
+    """One on each line of a file, which is read at each request so that they can be changed."""
+
+    def __init__(self, file: str) -> None:
+        self._file = Path(file).expanduser()
+        try:
+            if not self._read():
+                raise InputError(f"the token file {file} is empty")
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"cannot read the token file {file}: {error}") from None
+
+    def admit(self, authorization: str) -> bool:
+        scheme, _, token = authorization.partition(" ")
+        given = token.strip().encode(errors="replace")
+        try:
+            return scheme.lower() == "bearer" and any(hmac.compare_digest(given, each) for each in self._read())
+        except (OSError, UnicodeError):
+            return False
+
+    def _read(self) -> list[bytes]:
+        lines = self._file.read_text("utf-8-sig").splitlines()
+        return [line.strip().encode() for line in lines if line.strip()]

@@ -1,0 +1,74 @@
+"""Runs a site until SIGTERM or SIGINT. Its jobs run on."""
+
+import asyncio
+import signal
+from contextlib import AsyncExitStack, suppress
+
+import structlog
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from gpufleet import __version__
+from gpufleet.api.errors import FleetError, InputError
+from gpufleet.offload.site.access import Address, Tokens, address_of, private_socket
+from gpufleet.offload.site.config import Config
+from gpufleet.offload.site.front import FrontRoutes
+from gpufleet.offload.site.jobs import Jobs
+from gpufleet.offload.site.routes import SlurmRoutes
+from gpufleet.offload.site.slurm import Slurm
+
+MAX_REQUEST_BYTES = 64 << 20
+
+_log = structlog.get_logger()
+
+
+def run_site(config: Config, listen: str) -> None:
+    address = address_of(config, listen)
+    tokens = Tokens(config.token_file) if config.token_file else None
+    with suppress(asyncio.CancelledError):
+        asyncio.run(_serve(config, address, tokens))
+
+
+async def _serve(config: Config, address: Address, tokens: Tokens | None) -> None:
+    this_task = asyncio.current_task()
+    assert this_task
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, this_task.cancel)
+    app = web.Application(middlewares=[_guard(tokens)], client_max_size=MAX_REQUEST_BYTES)
+    async with AsyncExitStack() as stack:
+        jobs = None
+        if config.sidecar_url:
+            front = FrontRoutes(config)
+            await stack.enter_async_context(front.session)
+            app.add_routes(front.table())
+        else:
+            slurm = Slurm(config)
+            jobs = Jobs(config, slurm)
+            jobs.load()
+            app.add_routes(SlurmRoutes(config, slurm, jobs).table())
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1, handler_cancellation=True)
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        where = str(address.socket or f"{address.host}:{address.port}")
+        try:
+            if address.socket:
+                await web.SockSite(runner, private_socket(address.socket)).start()
+            else:
+                await web.TCPSite(runner, address.host, address.port, ssl_context=address.tls).start()
+        except OSError as error:
+            raise FleetError(f"cannot listen on {where}: {error.strerror}") from None
+        _log.info("listening", address=where, version=__version__, backend=config.sidecar_url or "Slurm")
+        await (jobs.follow() if jobs else asyncio.Event().wait())
+
+
+def _guard(tokens: Tokens | None) -> Middleware:
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if tokens and not tokens.admit(request.headers.get("Authorization", "")):
+            raise web.HTTPUnauthorized(text="the site needs its token", headers={"WWW-Authenticate": "Bearer"})
+        try:
+            return await handler(request)
+        except FleetError as error:
+            return web.Response(status=400 if isinstance(error, InputError) else 503, text=str(error))
+
+    return guard

@@ -1,0 +1,113 @@
+"""Slurm's commands. Each call blocks, so callers run it on a thread."""
+
+import os
+import re
+import shlex
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+from typing import IO
+
+from gpufleet.api.errors import FleetError, InputError
+from gpufleet.offload.site.config import Config
+from gpufleet.offload.site.folder import JobFolder, without_links
+from gpufleet.offload.site.states import Row, exit_code
+
+TIMEOUT_SECONDS = 60
+IDS_A_CALL = 2000
+
+# The request may have arrived, and only the answer been lost.
+_IN_DOUBT = re.compile(r"timed out|zero bytes|(send|receive|shutdown) failure|unexpected|connection|transport", re.I)
+_TRY_LATER = re.compile(
+    r"connect failure|MaxSubmit|temporarily|standby mode|try again|authentication error|munge encode", re.I
+)
+
+
+class NotSubmittedError(FleetError):
+    """Slurm has no job, and may take one later."""
+
+
+class Slurm:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        # These would override the script's flags, hide jobs from squeue or spare them from scancel.
+        overriding = re.compile(r"SQUEUE_|SCANCEL_|SINFO_|SBATCH_(OUTPUT|ERROR|ARRAY|WAIT|REQUEUE|OPEN_MODE|CLUSTERS)")
+        self._environment = {name: value for name, value in os.environ.items() if not overriding.match(name)}
+
+    def submit(self, folder: JobFolder) -> str:
+        """The job's id, or nothing if it is in doubt. Raises only when Slurm certainly has no job."""
+        # sbatch writes to the file itself, so its answer outlives this process.
+        with open(folder.intent, "xb", opener=without_links) as answer:
+            try:
+                status = self._start(self._config.sbatch_path, [str(folder.script)], answer).returncode
+            except subprocess.TimeoutExpired:
+                status = -1
+            except OSError as error:
+                raise NotSubmittedError(f"cannot run {self._config.sbatch_path}: {error.strerror}") from None
+        if job_id := folder.job_id():
+            return job_id
+        said = " ".join(folder.read(folder.intent.name, 2000).split())
+        if status <= 0 or "sbatch:" not in said or _IN_DOUBT.search(said):
+            return ""
+        raise NotSubmittedError(said) if _TRY_LATER.search(said) else InputError(said)
+
+    def queue(self) -> list[Row]:
+        whose = [] if self._config.has_other_users else [f"--user={os.geteuid()}"]
+        columns = "--Format=JobID:|,State:|,exit_code:|,Reason:|,StdOut:"
+        printed = self.output(self._config.squeue_path, "--noheader", "--all", "--states=all", *whose, columns)
+        return [
+            Row(cells[0], cells[1], exit_code(cells[2]), cells[3], PurePath(cells[4]).parent.name)
+            for cells in _table(printed, 5)
+        ]
+
+    def history(self, job_ids: Sequence[str]) -> dict[str, Row]:
+        """Empty where Slurm keeps no accounts."""
+        rows = {}
+        for start in range(0, len(job_ids), IDS_A_CALL):
+            wanted = f"--jobs={','.join(job_ids[start : start + IDS_A_CALL])}"
+            options = ("--noheader", "--parsable2", "--allocations", "--format=JobIDRaw,State,ExitCode", wanted)
+            try:
+                printed = self.output(self._config.sacct_path, *options)
+            except FleetError:
+                break
+            rows |= {cells[0]: Row(cells[0], cells[1], exit_code(cells[2])) for cells in _table(printed, 3)}
+        return rows
+
+    def cancel(self, job_ids: Sequence[str], *options: str) -> None:
+        for start in range(0, len(job_ids), IDS_A_CALL):
+            self.output(self._config.scancel_path, "--quiet", *options, *job_ids[start : start + IDS_A_CALL])
+
+    def nodes(self) -> list[list[str]]:
+        """Name, CPUs, MiB and generic resources, once for each node."""
+        columns = "--Format=NodeList:|,CPUs:|,Memory:|,Gres:"
+        printed = self.output(self._config.sinfo_path, "--noheader", "--Node", columns)
+        return list({cells[0]: cells for cells in _table(printed, 4)}.values())
+
+    def output(self, command: str, *arguments: str) -> str:
+        try:
+            done = self._start(command, arguments)
+        except subprocess.TimeoutExpired:
+            raise FleetError(f"{command} did not answer in {TIMEOUT_SECONDS} s") from None
+        except OSError as error:
+            raise FleetError(f"cannot run {command}: {error.strerror}") from None
+        if done.returncode:
+            raise FleetError(f"{command} failed: {' '.join(done.stderr.decode(errors='replace').split())[:500]}")
+        return done.stdout.decode(errors="replace")
+
+    def _start(
+        self, command: str, arguments: Sequence[str], output: IO[bytes] | None = None
+    ) -> subprocess.CompletedProcess[bytes]:
+        program, *options = shlex.split(command)
+        return subprocess.run(
+            [str(Path(program).expanduser()) if program.startswith("~") else program, *options, *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=output or subprocess.PIPE,
+            stderr=output or subprocess.PIPE,
+            env=self._environment,
+            timeout=TIMEOUT_SECONDS,
+        )
+
+
+def _table(printed: str, columns: int) -> list[list[str]]:
+    rows = ([cell.strip() for cell in line.split("|", columns - 1)] for line in printed.splitlines())
+    return [cells for cells in rows if len(cells) == columns]
