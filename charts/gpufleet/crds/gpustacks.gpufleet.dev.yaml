@@ -2704,6 +2704,36 @@ spec:
                   maxLength: 63
                 maxProperties: 64
                 description: Labels that a node with this vendor's GPUs must have.
+              nodeExpressions:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    key:
+                      type: string
+                      minLength: 1
+                      maxLength: 317
+                      description: A node label.
+                    operator:
+                      type: string
+                      enum:
+                      - DoesNotExist
+                      - Exists
+                      - In
+                      - NotIn
+                      description: As in a label selector.
+                    values:
+                      type: array
+                      items:
+                        type: string
+                        pattern: ^([A-Za-z0-9]([-_.A-Za-z0-9]*[A-Za-z0-9])?)?$
+                        maxLength: 63
+                      description: For In and NotIn.
+                  required:
+                  - key
+                  - operator
+                maxItems: 64
+                description: Further conditions on its labels, all of which must hold.
               allocator:
                 type: string
                 enum:
@@ -2800,10 +2830,9 @@ spec:
                     x-kubernetes-int-or-string: true
                     description: 'Nodes in a wave: a count, or a share of the stack''s nodes. Default: "25%".'
                   maxFailures:
-                    type: integer
-                    minimum: 0
-                    description: 'It halts when more nodes than this have failed, or have new faults. A canary always halts
-                      it. Default: 1.'
+                    x-kubernetes-int-or-string: true
+                    description: 'It halts when more nodes than this count or share fail or have new faults, or a canary does.
+                      Default: 1.'
                   drain:
                     type: string
                     enum:
@@ -2829,7 +2858,7 @@ spec:
                     type: integer
                     minimum: 1
                     maximum: 2592000
-                    description: 'After this long a hold is Overdue. Nothing is forced. Default: 1800.'
+                    description: 'After this long a node that has not drained reopens, and comes last. Default: 1800.'
                   validationTimeoutSeconds:
                     type: integer
                     minimum: 1
@@ -2842,6 +2871,9 @@ spec:
                 - rule: '!has(self.maxParallel) || (type(self.maxParallel) == int ? self.maxParallel >= 1 : self.maxParallel.matches(''^(100|[1-9][0-9]?)%$''))'
                   message: must be a count of at least 1, or a share from 1% to 100%
                   fieldPath: .maxParallel
+                - rule: '!has(self.maxFailures) || (type(self.maxFailures) == int ? self.maxFailures >= 0 : self.maxFailures.matches(''^(100|[1-9][0-9]?)%$''))'
+                  message: must be a count of at least 0, or a share from 1% to 100%
+                  fieldPath: .maxFailures
               startupTaint:
                 type: boolean
                 description: Lift the taint gpufleet.dev/starting, which nodes register with, when a node validates.
@@ -2967,13 +2999,6 @@ spec:
                   failed:
                     type: integer
                     description: Nodes that did not validate, or have new faults.
-                  target:
-                    type: string
-                    description: A digest of the driver's settings and the allocator.
-                  startedAt:
-                    type: string
-                    format: date-time
-                    description: When the spec first asked for this target.
           apiVersion:
             type: string
           kind:

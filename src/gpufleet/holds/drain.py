@@ -31,7 +31,7 @@ def plan_drain(hold: NodeHold, scope: Scope, view: NodeView) -> Drain:
         # Such as NVIDIA's fabric manager, which has every GPU open for as long as the node runs.
         pinned = {pod.metadata.uid for pod in view.occupants.pods if is_pinned(pod)}
         usage = Usage({uid: use for uid, use in usage.pods.items() if uid not in pinned}, usage.claims, [])
-    drain = Drain(pause_now=operands.switches(view.node, operands.RUNNING) & operands.MONITORS)
+    drain = Drain(pause_now=set(filter(operands.is_monitor, operands.switches(view.node, operands.RUNNING))))
     leaving: list[tuple[Pod, str]] = []
     plugins: list[tuple[Pod, str]] = []
     for pod in sorted(view.occupants.pods, key=lambda pod: pod.key):
@@ -41,7 +41,10 @@ def plan_drain(hold: NodeHold, scope: Scope, view: NodeView) -> Drain:
             (plugins if last else leaving).append((pod, use or "runs on the node"))
     for pod, use in leaving:
         _remove(pod, use, view, drain)
-    users_remain = leaving or usage.claims or any(each.reason == "CannotEvict" for each in drain.blockers)
+    # A monitor may have a claim of its own.
+    monitors = (pod for pod in view.occupants.pods if is_pinned(pod) and operands.is_monitor(operands.switch_of(pod)))
+    stuck = any(each.reason == "CannotEvict" for each in drain.blockers)
+    users_remain = leaving or usage.claims or stuck or any(pod.spec.resource_claims for pod in monitors)
     for pod, use in plugins:
         if users_remain:
             drain.evicts |= not is_pinned(pod)
@@ -59,12 +62,12 @@ def _must_leave(pod: Pod, use: str, hold: NodeHold, scope: Scope, view: NodeView
     tolerates = any(each.tolerates(HELD) for each in pod.spec.tolerations)
     if is_pinned(pod):
         switch = operands.switch_of(pod)
-        if switch in operands.MONITORS:
+        if operands.is_monitor(switch):
             drain.wait_for(pod, "Pausing", f"its DaemonSet removes it, as the node label {switch} is paused")
         elif use and not switch:
             drain.wait_for(pod, "CannotEvict", f"it {use}, and would return if evicted: take it off this node")
         # The driver's own daemons are for the hold's owner to stop.
-        return bool(use and switch) and switch not in operands.MONITORS and switch != operands.DRIVER
+        return bool(use and switch) and not (operands.is_monitor(switch) or operands.is_driver(pod))
     if tolerates and pod.metadata.namespace == view.namespace:
         # The operator, and the Jobs that holds are made for. One may be flashing under a hold that has been deleted.
         if any(owner.kind == "Job" for owner in pod.metadata.owner_references):

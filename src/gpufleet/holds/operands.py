@@ -1,14 +1,24 @@
-"""Vendor operands that keep GPUs open. NVIDIA's DaemonSets each select a node label, so changing it stops them."""
+"""Vendor operands that keep GPUs open. Their DaemonSets each select a node label, so changing it stops them."""
 
 from gpufleet.api.core import Node, Pod
+from gpufleet.api.stack import labels
 
-RUNNING = "true"
+RUNNING = labels.RUNNING
 # The value is the whole record of a pause, so any leader can undo it from the live node.
 PAUSED = "paused-by-gpufleet"
 
-_PREFIX = "nvidia.com/gpu.deploy."
-MONITORS = frozenset(_PREFIX + name for name in ("dcgm", "dcgm-exporter", "gpu-feature-discovery", "nvsm"))
-DRIVER = _PREFIX + "driver"
+_NVIDIA = "nvidia.com/gpu.deploy."
+_NVIDIA_MONITORS = frozenset(_NVIDIA + name for name in ("dcgm", "dcgm-exporter", "gpu-feature-discovery", "nvsm"))
+_PREFIX = (_NVIDIA, labels.MONITOR_SWITCH, labels.OPERAND_SWITCH)
+
+
+def is_monitor(switch: str) -> bool:
+    return switch in _NVIDIA_MONITORS or switch.startswith(labels.MONITOR_SWITCH)
+
+
+def is_driver(pod: Pod) -> bool:
+    switch = switch_of(pod)
+    return switch == _NVIDIA + "driver" or bool(switch and labels.REVISION in pod.metadata.labels)
 
 
 def switch_of(pod: Pod) -> str:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from gpufleet.api.core import Node
+from gpufleet.api.gpunode import GPU
 from gpufleet.api.meta import Manifest
 from gpufleet.api.resource import VendorSlice
 from gpufleet.api.stack.resource import GPUStack, StackAllocator
@@ -65,6 +66,8 @@ class Member(NamedTuple):
     system: System
     # The one that it has now, or is moving to.
     allocator: StackAllocator
+    # This vendor's, as its GPUNode lists them.
+    gpus: Sequence[GPU] = ()
 
 
 class Driver(NamedTuple):

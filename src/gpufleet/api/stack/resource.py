@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta, field
 
 from gpufleet.api.images import RegistryAccess
-from gpufleet.api.meta import Conditions, Kind, Manifest, Model, Object, Time, doc
+from gpufleet.api.meta import Conditions, Kind, Manifest, Model, Object, doc
 from gpufleet.api.names import API_VERSION, Vendor
 from gpufleet.api.stack.amd import AmdStack
 from gpufleet.api.stack.component import ObjectName
@@ -23,13 +23,19 @@ class StackAllocator(StrEnum):
     DRA = "dra"
 
 
-def _count_or_share(name: str) -> Manifest:
-    value = f"self.{name}"
+def _count_or_share(name: str, least: int = 1) -> Manifest:
+    value, share = f"self.{name}", "^(100|[1-9][0-9]?)%$"
     return {
-        "rule": f"!has({value}) || (type({value}) == int ? {value} >= 1 : {value}.matches('^(100|[1-9][0-9]?)%$'))",
-        "message": "must be a count of at least 1, or a share from 1% to 100%",
+        "rule": f"!has({value}) || (type({value}) == int ? {value} >= {least} : {value}.matches('{share}'))",
+        "message": f"must be a count of at least {least}, or a share from 1% to 100%",
         "fieldPath": f".{name}",
     }
+
+
+class NodeExpression(Model):
+    key: Annotated[str, doc("A node label.", min_length=1, max_length=317)]
+    operator: Annotated[Literal["In", "NotIn", "Exists", "DoesNotExist"], doc("As in a label selector.")]
+    values: Annotated[tuple[LabelValue, ...], doc("For In and NotIn.")] = ()
 
 
 class PodToleration(Model):
@@ -68,17 +74,17 @@ class WaitForJobs(Model):
 class Upgrade(Model):
     """How nodes move to a new driver or allocator. Each does so under a NodeHold, within the FleetPolicy's budget."""
 
-    RULES: ClassVar = (_count_or_share("maxParallel"),)
+    RULES: ClassVar = (_count_or_share("maxParallel"), _count_or_share("maxFailures", 0))
     paused: Annotated[bool, doc("No further node starts. Those under way finish.")] = False
     canary: Annotated[int, doc("Nodes that must validate before any other starts.", ge=0)] = 1
     max_parallel: Annotated[int | str, doc("Nodes in a wave: a count, or a share of the stack's nodes.")] = "25%"
     max_failures: Annotated[
-        int, doc("It halts when more nodes than this have failed, or have new faults. A canary always halts it.", ge=0)
+        int | str, doc("It halts when more nodes than this count or share fail or have new faults, or a canary does.")
     ] = 1
     drain: Annotated[Literal["GPUs", "Node"], doc("The holds' scope: evict the users of GPUs, or all pods.")] = "GPUs"
     wait_for_jobs: WaitForJobs | None = None
     drain_timeout_seconds: Annotated[
-        int, doc("After this long a hold is Overdue. Nothing is forced.", ge=1, le=2592000)
+        int, doc("After this long a node that has not drained reopens, and comes last.", ge=1, le=2592000)
     ] = 1800
     validation_timeout_seconds: Annotated[
         int, doc("How long a drained node may take to validate before it has failed.", ge=1, le=86400)
@@ -110,6 +116,9 @@ class GPUStackSpec(Model):
     node_selector: Annotated[
         dict[str, LabelValue], doc("Labels that a node with this vendor's GPUs must have.", max_length=64)
     ] = {}
+    node_expressions: Annotated[
+        tuple[NodeExpression, ...], doc("Further conditions on its labels, all of which must hold.", max_length=64)
+    ] = ()
     allocator: Annotated[
         StackAllocator, doc("Who hands out the GPUs: gpufleet, or the vendor's device plugin or DRA driver.")
     ] = StackAllocator.GPUFLEET
@@ -135,8 +144,6 @@ class RolloutStatus(Model):
     pending: Annotated[int, doc("Nodes that have yet to start.")] = 0
     in_progress: Annotated[int, doc("Nodes that are held for it.")] = 0
     failed: Annotated[int, doc("Nodes that did not validate, or have new faults.")] = 0
-    target: Annotated[str, doc("A digest of the driver's settings and the allocator.")] = ""
-    started_at: Annotated[Time | None, doc("When the spec first asked for this target.")] = None
 
 
 class GPUStackStatus(Model):

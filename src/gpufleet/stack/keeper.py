@@ -1,0 +1,251 @@
+"""Reconciles one stack: its objects, its rollout and its status."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from http import HTTPStatus
+
+from gpufleet.api.core import Pod
+from gpufleet.api.errors import FleetError, InputError
+from gpufleet.api.fleetpolicy import halt
+from gpufleet.api.meta import Condition, Manifest, Object, condition, is_true
+from gpufleet.api.names import GROUP
+from gpufleet.api.nodehold import Scope
+from gpufleet.api.stack.resource import GPUStack, GPUStackStatus
+from gpufleet.kube.client import ApiError, path_of
+from gpufleet.kube.controller import now
+from gpufleet.kube.finalizers import add_finalizer, remove_finalizer
+from gpufleet.rollout.waves import NodeState
+from gpufleet.stack import kinds
+from gpufleet.stack.inventory import Inventory
+from gpufleet.stack.membership import Standing
+from gpufleet.stack.metrics import StackMetrics
+from gpufleet.stack.move import hold_for
+from gpufleet.stack.nodes import NodeKeeper
+from gpufleet.stack.observed import DaemonSet
+from gpufleet.stack.proof import RETRY_SECONDS, ImageProofs
+from gpufleet.stack.render import namespace_labels, render
+from gpufleet.stack.report import Report, census_of, report_on
+from gpufleet.stack.rollout import Plan, plan_rollout
+from gpufleet.stack.state import StackState, World
+from gpufleet.stack.status import stack_status
+from gpufleet.stack.step import Gate
+from gpufleet.stack.vendor import Census, Site
+
+FINALIZER = f"{GROUP}/stack"
+NODES_BETWEEN_BREATHS = 100
+REFUSAL_SECONDS = 60
+
+
+def _edition(site: Site | None) -> object:
+    return site and (site.stack.metadata.generation, site.stack.deleting, site.kinds, site.openshift)
+
+
+class StackKeeper:
+    """One reconcile runs at a time, as stacks share objects."""
+
+    def __init__(
+        self, world: World, inventory: Inventory, nodes: NodeKeeper, proofs: ImageProofs, metrics: StackMetrics
+    ) -> None:
+        self._world = world
+        self._client = world.client
+        self._inventory = inventory
+        self._nodes = nodes
+        self._wake: Callable[[str], None] = nodes.controller.queue.add
+        self._proofs = proofs
+        self._metrics = metrics
+
+    async def reconcile(self, stack: GPUStack, state: StackState) -> float | None:
+        self._metrics.reconciliations += 1
+        if stack.deleting:
+            return await self._remove(stack, state)
+        stack = await add_finalizer(self._client, stack, FINALIZER)
+        await self._world.stacks.catch_up(stack)
+        applied, again = await self._apply(stack, state)
+        plan = Plan(Gate.WAIT, "NotApplied", "nodes move only to a spec that has been applied")
+        if applied.status == "True":
+            plan = self._plan(stack, state)
+        if not self._is_latest(stack):
+            return 0
+        self._set_gate(state, plan.gate)
+        await self._start(stack, state, plan)
+        await self._report(stack, state, applied, plan)
+        return RETRY_SECONDS if again or plan.reason == "ImageNotFound" else None
+
+    def _is_latest(self, stack: GPUStack) -> bool:
+        latest = self._world.stacks.get(stack.name)
+        return latest is not None and latest.metadata.generation == stack.metadata.generation
+
+    async def _apply(self, stack: GPUStack, state: StackState) -> tuple[Condition, bool]:
+        """Also whether to look again, as some of what is in the way has no watch."""
+        site, refusal = self._world.site_of(stack), ""
+        try:
+            if _edition(site) != _edition(state.site):
+                refusal = await self._accept(site, state)
+            if state.site:
+                await self._sync(state.site, state)
+        except FleetError as error:
+            self._metrics.failures += 1
+            return condition("Applied", False, "ApplyFailed", str(error)), True
+        finally:
+            self._inventory.want_what_it_has(stack)
+        if refusal:
+            self._metrics.failures += 1
+            return condition("Applied", False, "InvalidSpec", f"{refusal}. What runs is left as it is"), True
+        return condition("Applied", True, "Applied"), bool(state.skipped)
+
+    async def _accept(self, site: Site, state: StackState) -> str:
+        """Makes it the spec that nodes go by, or says why not."""
+        if state.refusal and _edition(state.refusal[0]) == _edition(site) and time.monotonic() < state.refusal[2]:
+            return state.refusal[1]
+        try:
+            reports = await self._survey(site)
+            await self._inventory.rehearse(
+                site.stack, self._served(self._render(site, census_of(site, reports.values())))
+            )
+            await self._check_selector(site.stack)
+        except InputError as error:
+            state.refusal = (site, str(error), time.monotonic() + REFUSAL_SECONDS)
+            return str(error)
+        self._go_by(site, state, reports)
+        return ""
+
+    async def _survey(self, site: Site) -> dict[str, Report]:
+        """Every node at once, since objects that were rendered for only some would prune those of the rest."""
+        reports = {}
+        for index, node in enumerate(self._world.fleet.nodes.all()):
+            if view := self._world.view(site, node):
+                reports[node.name] = report_on(view)
+            if not index % NODES_BETWEEN_BREATHS:
+                await asyncio.sleep(0)
+        return reports
+
+    def _go_by(self, site: Site, state: StackState, reports: dict[str, Report]) -> None:
+        state.site, state.reports, state.census, state.gate = site, reports, None, Gate.WAIT
+        for name in {
+            *reports,
+            *self._world.fleet.holds_by_node,
+            *(each.name for each in self._world.fleet.nodes.all()),
+        }:
+            self._wake(name)
+
+    async def _check_selector(self, stack: GPUStack) -> None:
+        if jobs := stack.spec.upgrade.wait_for_jobs:
+            query = {"labelSelector": jobs.pod_selector, "limit": "1"}
+            try:
+                await self._client.request("GET", path_of(Pod.KIND, self._world.namespace), query)
+            except ApiError as error:
+                if error.status == HTTPStatus.BAD_REQUEST:
+                    raise InputError(f"spec.upgrade.waitForJobs.podSelector: {error}") from None
+                raise
+
+    def _render(self, site: Site, census: Census) -> list[Manifest]:
+        return render(site, census, kinds.MANAGED | self._world.cluster.kinds)
+
+    def _served(self, objects: list[Manifest]) -> list[Manifest]:
+        return [each for each in objects if kinds.BY_NAME[each["kind"]] in self._world.cluster.kinds]
+
+    async def _sync(self, site: Site, state: StackState) -> None:
+        if (census := census_of(site, state.reports.values())) != state.census:
+            state.objects, state.census = self._render(site, census), census
+        objects = self._served(state.objects)
+        await self._label_namespace(site.stack, state, namespace_labels(site, objects))
+        absent = {each["kind"] for each in state.objects} - {each["kind"] for each in objects}
+        left_out = await self._inventory.apply(site.stack, objects)
+        state.skipped = [*(f"{kind}: the cluster has no such kind" for kind in absent), *left_out]
+        await self._inventory.prune(site.stack, self._still_needed(state))
+
+    def _still_needed(self, state: StackState) -> Callable[[Object], bool]:
+        """A former driver stays while a node runs it, and so does all that it may depend on."""
+        lagging = any(r.revision and not (r.driver and r.driver.revision == r.revision) for r in state.reports.values())
+
+        def keep(item: Object) -> bool:
+            if not isinstance(item, DaemonSet):
+                return lagging
+            nodes = map(self._world.fleet.nodes.get, state.reports)
+            return bool(item.revision) and any(node and item.serves(node.metadata.labels) for node in nodes)
+
+        return keep
+
+    async def _label_namespace(self, stack: GPUStack, state: StackState, labels: dict[str, str]) -> None:
+        """Each stack is a field manager of its own, so a label goes when the last stack that wants it does."""
+        if labels != state.namespace_labels:
+            body = {
+                "apiVersion": "v1",
+                "kind": "Namespace",
+                "metadata": {"name": self._world.namespace, "labels": labels},
+            }
+            query = {"fieldManager": f"gpufleet-stack-{stack.name}", "force": "true"}
+            path = f"/api/v1/namespaces/{self._world.namespace}"
+            await self._client.request("PATCH", path, query, body, "application/apply-patch+yaml")
+            state.namespace_labels = labels
+
+    def _plan(self, stack: GPUStack, state: StackState) -> Plan:
+        if stack.spec.upgrade.verify_images:
+            wanted = {
+                (image, each.driver.pull_secrets, each.system.architecture)
+                for each in state.reports.values()
+                if each.driver and each.system and each.state and each.revision != each.driver.revision
+                for image in each.driver.images
+            }
+            failure, unanswered = self._proofs.look(wanted, stack.spec.registry)
+            if failure:
+                return Plan(Gate.STOP, "ImageNotFound", f"{failure}. See spec.registry and spec.upgrade.verifyImages")
+            if unanswered:
+                return Plan(Gate.WAIT, "CheckingImages", f"{unanswered[0]} is being looked up")
+        return plan_rollout(stack.spec.upgrade, state.reports, halt(self._world.fleet.policy), now())
+
+    def _set_gate(self, state: StackState, gate: Gate) -> None:
+        if gate is not state.gate:
+            state.gate = gate
+            for name, each in state.reports.items():
+                if each.state not in (None, NodeState.DONE):
+                    self._wake(name)
+
+    async def _start(self, stack: GPUStack, state: StackState, plan: Plan) -> None:
+        for name in plan.start:
+            if not self._is_latest(stack):
+                return
+            await self._nodes.place(hold_for(stack, name, Scope.CLOSE))
+            if (report := state.reports.get(name)) and report.state is NodeState.PENDING:
+                state.reports[name] = report._replace(state=NodeState.WORKING)
+            self._wake(name)
+
+    async def _remove(self, stack: GPUStack, state: StackState) -> float | None:
+        """Nodes leave as they fall idle. Accounts and rights go last, as operands need them to end."""
+        if _edition(site := self._world.site_of(stack)) != _edition(state.site):
+            self._go_by(site, state, await self._survey(site))
+        self._inventory.want_what_it_has(stack)
+        members = [each for each in state.reports.values() if each.standing is not Standing.REFUSED]
+        waits_for = "its nodes to leave" if members else "its pods to end"
+        if not members and stack.name not in self._world.pods_by_stack:
+            waits_for = "its objects to go"
+            self._inventory.want_nothing(stack)
+            if await self._inventory.prune(stack, lambda _: False):
+                await self._label_namespace(stack, state, {})
+                await self._world.stacks.catch_up(await remove_finalizer(self._client, stack, FINALIZER))
+                return None
+        deleting = condition("Applied", False, "Deleting", f"it waits for {waits_for}")
+        await self._report(stack, state, deleting, Plan(Gate.WAIT, "Deleting"))
+        return RETRY_SECONDS
+
+    async def _report(self, stack: GPUStack, state: StackState, applied: Condition, plan: Plan) -> None:
+        unsettled = [each.name for each in self._inventory.daemon_sets(stack) if not each.settled]
+        status = stack_status(
+            stack,
+            self._world.namespace,
+            applied,
+            state.reports,
+            plan,
+            unsettled=unsettled,
+            skipped=state.skipped,
+            now=now(),
+        )
+        if is_true(status.conditions, "Ready"):
+            self._metrics.last_success = time.time()
+        await write_status(self._world, stack, status)
+
+
+async def write_status(world: World, stack: GPUStack, status: GPUStackStatus) -> None:
+    if status != stack.status:
+        await world.stacks.catch_up(await world.client.replace_status(stack, status))

@@ -1,0 +1,89 @@
+"""What the stack as a whole needs to know of one node. No I/O."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from gpufleet.api.stack.resource import StackAllocator
+from gpufleet.rollout.waves import NodeState
+from gpufleet.stack.catalogue import vendor_stack
+from gpufleet.stack.links import Problem, first_problem
+from gpufleet.stack.membership import Standing
+from gpufleet.stack.record import Outcome
+from gpufleet.stack.system import System
+from gpufleet.stack.vendor import Census, Driver, Site
+from gpufleet.stack.view import NodeView
+
+
+class Report(NamedTuple):
+    standing: Standing
+    # Who else manages it.
+    rival: str = ""
+    system: System | None = None
+    allocator: StackAllocator | None = None
+    capacity: Mapping[str, int] = {}
+    revision: str = ""
+    # The one that it is to have.
+    driver: Driver | None = None
+    # None if it has no part in the present rollout.
+    state: NodeState | None = None
+    up: bool = False
+    in_service: bool = False
+    deferred: bool = False
+    new_fault: str = ""
+    validated: bool = False
+    problem: Problem | None = None
+    has_nfd_labels: bool = False
+
+
+def report_on(view: NodeView, waiting: Problem | None = None) -> Report:
+    standing, rival = view.place
+    refusal = Problem("refused", f"it is managed by {rival}") if rival else None
+    if standing is Standing.REFUSED:
+        return Report(standing, rival, problem=refusal)
+    system, allocator = view.unlabelled.system, view.unlabelled.allocator
+    if standing is Standing.LEAVING:
+        revision = view.node.metadata.labels.get(view.record.driver_label, "")
+        return Report(standing, "", system, allocator, revision=revision, problem=waiting)
+    problem = Problem("labels", "it has yet to be labelled") if standing is Standing.JOINING else first_problem(view)
+    move = view.record.move
+    return Report(
+        standing,
+        rival,
+        system,
+        allocator,
+        capacity=vendor_stack(view.vendor).capacity(view.site, view.member, view.slices),
+        revision=view.revision,
+        driver=view.driver,
+        state=None if standing is Standing.JOINING or rival else _state(view),
+        up=view.node.ready,
+        in_service=view.record.in_service,
+        deferred=view.record.deferred == view.target,
+        new_fault=view.new_fault if move and move.target == view.target else "",
+        validated=not problem and not (move and move.outcome is not Outcome.DONE),
+        problem=refusal or waiting or problem,
+        has_nfd_labels=any(key.startswith("feature.node.kubernetes.io/") for key in view.node.metadata.labels),
+    )
+
+
+def _state(view: NodeView) -> NodeState | None:
+    move = view.record.move
+    current = move is not None and move.target == view.target
+    if move and current and move.outcome is Outcome.FAILED:
+        return NodeState.FAILED
+    if view.holds or (move and move.outcome is Outcome.VALIDATING):
+        return NodeState.WORKING
+    if view.behind:
+        return NodeState.PENDING
+    return NodeState.DONE if current else None
+
+
+def census_of(site: Site, reports: Collection[Report]) -> Census:
+    capacity: Counter[str] = Counter()
+    for each in reports:
+        if each.capacity:
+            capacity.update(each.capacity)
+    # A node that has yet to join may keep its allocator for now, and is counted again once it has.
+    present = {each.allocator for each in reports if each.allocator and each.standing is not Standing.JOINING}
+    systems = sorted({each.system for each in reports if each.system})
+    return Census(systems, frozenset({site.stack.spec.allocator, *present}), dict(capacity))

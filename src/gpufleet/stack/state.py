@@ -1,0 +1,64 @@
+"""What the leader holds in memory about stacks. All of it is found again from the API after a restart."""
+
+from dataclasses import dataclass, field
+
+from gpufleet.api.core import Node
+from gpufleet.api.meta import Manifest
+from gpufleet.api.stack.labels import STACK
+from gpufleet.api.stack.resource import GPUStack
+from gpufleet.kube.client import Client
+from gpufleet.kube.informer import Informer
+from gpufleet.rollout.waves import NodeState
+from gpufleet.stack.discovery import Cluster
+from gpufleet.stack.membership import place_of
+from gpufleet.stack.observed import OperandPod
+from gpufleet.stack.report import Report
+from gpufleet.stack.step import Gate
+from gpufleet.stack.vendor import Census, Site
+from gpufleet.stack.view import NodeView
+from gpufleet.usage.fleet import Fleet
+
+
+@dataclass
+class StackState:
+    uid: str
+    # The last spec that could be applied. Nodes go by it, so a bad edit leaves what runs alone.
+    site: Site | None = None
+    reports: dict[str, Report] = field(default_factory=dict)
+    gate: Gate = Gate.WAIT
+    # What `objects` was rendered from.
+    census: Census | None = None
+    objects: list[Manifest] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    namespace_labels: dict[str, str] | None = None
+    # A spec that was refused, why, and when by the monotonic clock.
+    refusal: tuple[Site, str, float] | None = None
+
+    def proven_revision(self, wanted: str) -> str | None:
+        peers = (each for each in self.reports.values() if each.driver and each.driver.revision == wanted)
+        return next((each.revision for each in peers if each.validated and each.state is NodeState.PENDING), None)
+
+
+class World:
+    def __init__(self, client: Client, fleet: Fleet, stacks: Informer[GPUStack], namespace: str) -> None:
+        self.client = client
+        self.fleet = fleet
+        self.stacks = stacks
+        self.namespace = namespace
+        self.cluster = Cluster()
+        self.states: dict[str, StackState] = {}
+        self.pods = Informer(client, OperandPod, namespace, labels=STACK)
+        self.pods_by_node = self.pods.index(lambda pod: [pod.spec.node_name])
+        self.pods_by_stack = self.pods.index(lambda pod: [pod.metadata.labels.stack])
+
+    def site_of(self, stack: GPUStack) -> Site:
+        return Site(stack, self.namespace, frozenset(kind.name for kind in self.cluster.kinds), self.cluster.openshift)
+
+    def view(self, site: Site, node: Node) -> NodeView | None:
+        fleet, name = self.fleet, node.name
+        gpu_node = fleet.gpu_nodes.get(name)
+        place = place_of(site.stack, node, gpu_node, self.stacks.all(), self.cluster.rivals)
+        if place is None:
+            return None
+        pods = [pod for pod in self.pods_by_node[name] if pod.metadata.labels.stack == site.stack.name]
+        return NodeView(site, place, node, gpu_node, fleet.slices_by_node[name], fleet.holds_by_node[name], pods)

@@ -1,0 +1,82 @@
+"""A stack's status, from the reports on its nodes. No I/O."""
+
+import heapq
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+
+from gpufleet.api.meta import Condition, condition, stamp_conditions
+from gpufleet.api.stack.resource import GPUStack, GPUStackStatus, NodeProblem, RolloutStatus
+from gpufleet.rollout.waves import NodeState
+from gpufleet.stack.links import Problem
+from gpufleet.stack.membership import Standing
+from gpufleet.stack.report import Report
+from gpufleet.stack.rollout import Plan, states_of
+
+MAX_PROBLEMS = 50
+MAX_MESSAGE = 1024
+
+
+def stack_status(
+    stack: GPUStack,
+    namespace: str,
+    applied: Condition,
+    reports: Mapping[str, Report],
+    plan: Plan,
+    *,
+    unsettled: Sequence[str] = (),
+    skipped: Sequence[str] = (),
+    now: datetime,
+) -> GPUStackStatus:
+    """`unsettled` names the DaemonSets that have pods to replace, or pods that are not Ready."""
+    states = states_of(reports)
+    count = Counter(states.values())
+    problems = []
+    for name, each in reports.items():
+        failed = states.get(name) is NodeState.FAILED
+        fault = Problem("gpus", f"{each.new_fault} came after its change") if failed and each.new_fault else None
+        if problem := fault or each.problem:
+            problems.append((not failed, name, problem))
+    worst = heapq.nsmallest(MAX_PROBLEMS, problems)
+    status = GPUStackStatus(
+        observed_generation=stack.metadata.generation,
+        vendor=stack.vendor,
+        namespace=namespace,
+        nodes=sum(each.standing is not Standing.REFUSED for each in reports.values()),
+        validated=sum(each.validated for each in reports.values()),
+        refused=sum(bool(each.rival) for each in reports.values()),
+        problems=tuple(NodeProblem(name, link, message[:MAX_MESSAGE]) for _, name, (link, message) in worst),
+        skipped=tuple(sorted(skipped)[:MAX_PROBLEMS]),
+        rollout=RolloutStatus(count[NodeState.PENDING], count[NodeState.WORKING], count[NodeState.FAILED]),
+    )
+    progressing = condition("Progressing", plan.progressing, plan.reason, plan.message)
+    reason, message = _why_not_ready(stack, status, applied, reports, plan, unsettled)
+    ready = condition("Ready", not reason, reason or ("Validated" if status.nodes else "NoGPUNodes"), message)
+    conditions = [condition(c.type, c.status == "True", c.reason, c.message[:MAX_MESSAGE]) for c in (ready, applied)]
+    status.conditions = stamp_conditions([*conditions, progressing], stack.status.conditions, now)
+    return status
+
+
+def _why_not_ready(
+    stack: GPUStack,
+    status: GPUStackStatus,
+    applied: Condition,
+    reports: Mapping[str, Report],
+    plan: Plan,
+    unsettled: Sequence[str],
+) -> tuple[str, str]:
+    first = next((f"{each.node}: {each.link}: {each.message}" for each in status.problems), "")
+    if stack.deleting and applied.reason == "Deleting":
+        return "Deleting", first or applied.message
+    if applied.status != "True":
+        return applied.reason, applied.message
+    if status.refused:
+        node, rival = min((name, each.rival) for name, each in reports.items() if each.rival)
+        return "NodesRefused", f"its selector overlaps with {rival} on {node}; {status.refused} nodes are left alone"
+    if plan.reason != "Current":
+        return plan.reason, plan.message
+    if status.validated < status.nodes:
+        return "NodesNotValidated", f"{status.validated} of {status.nodes} nodes are validated. {first}"
+    if unsettled:
+        return "OperandNotReady", f"DaemonSet {min(unsettled)} has pods that are out of date or not Ready"
+    return "", ""

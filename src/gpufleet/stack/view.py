@@ -1,0 +1,163 @@
+"""One node, as its stack sees it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from gpufleet.api.core import Node
+from gpufleet.api.gpunode import GPU, GPUNode
+from gpufleet.api.health import Health
+from gpufleet.api.meta import is_true
+from gpufleet.api.names import ALLOCATOR_LABEL, Allocator, Vendor, is_gpu_resource
+from gpufleet.api.nodehold import NodeHold, Priority, Scope
+from gpufleet.api.resource import VendorSlice
+from gpufleet.api.stack.labels import allocator_label
+from gpufleet.api.stack.resource import StackAllocator
+from gpufleet.stack.catalogue import vendor_stack
+from gpufleet.stack.detection import Release, release_of, system_of
+from gpufleet.stack.membership import Place, Standing
+from gpufleet.stack.observed import OperandPod
+from gpufleet.stack.record import VERSION, Record, Target, record_of
+from gpufleet.stack.vendor import Driver, Link, Member, Site
+
+# GPUs fail on any version. Only a fault this soon after a move is held against it.
+FAULT_WINDOW = timedelta(hours=1)
+
+
+@dataclass
+class NodeView:
+    site: Site
+    place: Place
+    node: Node
+    gpu_node: GPUNode | None = None
+    all_slices: Sequence[VendorSlice] = ()
+    all_holds: Sequence[NodeHold] = ()
+    # Those of this stack.
+    pods: Sequence[OperandPod] = ()
+
+    @cached_property
+    def vendor(self) -> Vendor:
+        return self.site.stack.vendor
+
+    @cached_property
+    def record(self) -> Record:
+        if self.place.standing is Standing.JOINING:
+            return Record(VERSION, allocator_before=self.node.metadata.labels.get(ALLOCATOR_LABEL, ""))
+        return record_of(self.node, self.vendor) or Record(VERSION, in_service=True)
+
+    @cached_property
+    def release(self) -> Release:
+        return release_of(self.node)
+
+    @cached_property
+    def slices(self) -> list[VendorSlice]:
+        return [each for each in self.all_slices if each.spec.driver == f"gpu.{self.vendor}.com"]
+
+    @cached_property
+    def gpus(self) -> list[GPU]:
+        return [gpu for gpu in self.gpu_node.status.gpus if gpu.vendor is self.vendor] if self.gpu_node else []
+
+    @property
+    def healthy_gpus(self) -> int:
+        return sum(gpu.health is Health.HEALTHY for gpu in self.gpus)
+
+    @cached_property
+    def holds(self) -> list[NodeHold]:
+        return [hold for hold in self.all_holds if self.site.stack.owns(hold)]
+
+    @property
+    def others_work(self) -> NodeHold | None:
+        """The hold of a repair or a rollout that has the GPUs in hand."""
+        others = (each for each in self.all_holds if each not in self.holds and each.scope is not Scope.CLOSE)
+        return next((each for each in others if each.admitted and each.spec.priority is not Priority.MANUAL), None)
+
+    def resources(self, amounts: dict[str, str]) -> dict[str, str]:
+        """Those that the vendor's device plugin offers, or has left behind."""
+        return {name: count for name, count in amounts.items() if is_gpu_resource(name) and f"{self.vendor}." in name}
+
+    @property
+    def plugin_offers(self) -> bool:
+        return any(count != "0" for count in self.resources(self.node.status.allocatable).values())
+
+    @property
+    def gpufleet_offers(self) -> bool:
+        return self.gpu_node is not None and is_true(self.gpu_node.status.conditions, "Allocating")
+
+    @property
+    def may_have_users(self) -> bool:
+        return not self.gpus or any(gpu.driver for gpu in self.gpus) or bool(self.slices) or self.plugin_offers
+
+    @property
+    def pooled(self) -> bool:
+        named = self.gpu_node.status.allocator if self.gpu_node else ""
+        return self.node.metadata.labels.get(ALLOCATOR_LABEL, named) == Allocator.POOL
+
+    @cached_property
+    def allocator(self) -> StackAllocator | None:
+        """None between two of them."""
+        if self.place.standing is not Standing.JOINING:
+            named = self.node.metadata.labels.get(allocator_label(self.vendor))
+            return StackAllocator(named) if named in list(StackAllocator) else None
+        if self.slices or self.plugin_offers:
+            return StackAllocator.DRA if self.slices else StackAllocator.DEVICE_PLUGIN
+        return StackAllocator.GPUFLEET if self.gpufleet_offers else self._wanted_allocator
+
+    @property
+    def _wanted_allocator(self) -> StackAllocator:
+        return StackAllocator.GPUFLEET if self.pooled else self.site.stack.spec.allocator
+
+    @cached_property
+    def unlabelled(self) -> Member:
+        coming = self.record.move.target.allocator if self.record.move else self._wanted_allocator
+        return Member(self.node, system_of(self.node, self.release), self.allocator or coming, self.gpus)
+
+    @cached_property
+    def member(self) -> Member:
+        """With the labels that the vendor wants."""
+        labels = self.node.metadata.labels
+        wanted = vendor_stack(self.vendor).node_labels(self.site, self.unlabelled)
+        merged = labels | {key: value for key, value in wanted.items() if not labels.get(key)}
+        return self.unlabelled._replace(node=replace(self.node, metadata=replace(self.node.metadata, labels=merged)))
+
+    @cached_property
+    def driver(self) -> Driver:
+        return vendor_stack(self.vendor).driver(self.site, self.member)
+
+    @cached_property
+    def links(self) -> list[Link]:
+        return vendor_stack(self.vendor).links(self.site, self.member)
+
+    @cached_property
+    def runs_containers(self) -> bool:
+        return vendor_stack(self.vendor).runs_containers(self.site, self.member)
+
+    @property
+    def revision(self) -> str:
+        return self.node.metadata.labels.get(self.record.driver_label or self.driver.label, "")
+
+    @cached_property
+    def target(self) -> Target:
+        return Target(self.driver.revision, self._wanted_allocator)
+
+    @property
+    def behind(self) -> bool:
+        relabelled = bool(self.revision) and self.record.driver_label not in ("", self.driver.label)
+        return relabelled or (self.revision, self.allocator) != (self.target.revision, self.target.allocator)
+
+    @cached_property
+    def new_fault(self) -> str:
+        """One that began soon after the node's last move."""
+        if (move := self.record.move) is None:
+            return ""
+        incidents = (*self.gpu_node.status.incidents, *self.gpu_node.status.history) if self.gpu_node else ()
+        faults = [
+            (each.first_seen, f"{each.title} on {each.pci}")
+            for each in incidents
+            if each.action.fences and any(gpu.suffers(each) for gpu in self.gpus)
+        ]
+        devices = (device for each in self.slices for device in each.spec.devices)
+        faults += [(t.time_added, f"{t.key} on {each.name}") for each in devices for t in each.faults if t.time_added]
+        return next((title for began, title in faults if move.at <= began < move.at + FAULT_WINDOW), "")
