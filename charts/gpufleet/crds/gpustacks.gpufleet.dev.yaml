@@ -84,6 +84,11 @@ spec:
                     pattern: ^/
                     maxLength: 1024
                     description: 'Where a driver that is not in that root lies. Default: "/run/nvidia/driver".'
+                  kubeletRoot:
+                    type: string
+                    pattern: ^/
+                    maxLength: 1024
+                    description: 'The kubelet''s directory. Default: "/var/lib/kubelet".'
                   openShiftDriverToolkit:
                     type: boolean
                     description: 'On OpenShift, build modules with the Driver Toolkit. Default: true.'
@@ -2177,7 +2182,7 @@ spec:
                       version:
                         type: string
                         maxLength: 63
-                        description: A name for this driver. Change it to reload an image whose tag has moved.
+                        description: A name for this driver. Changing it loads the driver again.
                       modulesLoadingOrder:
                         type: array
                         items:

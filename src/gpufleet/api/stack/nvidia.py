@@ -79,6 +79,7 @@ class NvidiaStack(Model):
     mig_strategy: Annotated[Literal["none", "single", "mixed"], doc("How MIG devices are offered.")] = "single"
     host_root: Annotated[HostPath, doc("The host's root file system.")] = "/"
     driver_root: Annotated[HostPath, doc("Where a driver that is not in that root lies.")] = "/run/nvidia/driver"
+    kubelet_root: Annotated[HostPath, doc("The kubelet's directory.")] = "/var/lib/kubelet"
     open_shift_driver_toolkit: Annotated[bool, doc("On OpenShift, build modules with the Driver Toolkit.")] = True
     driver: Annotated[Driver | None, doc("The driver. Turn it off where the host has one.")] = None
     driver_manager: Annotated[Component | None, doc("Unloads the last driver. It never evicts or drains.")] = None

@@ -1,0 +1,48 @@
+"""GPU feature discovery, which describes a node's GPUs to Node Feature Discovery."""
+
+from gpufleet.api.meta import Manifest
+from gpufleet.stack.nvidia import images, mounts
+from gpufleet.stack.nvidia.containers import NAMESPACE, NODE_NAME, POD_NAME, container, gate
+from gpufleet.stack.nvidia.daemons import Operand, daemon, gpu_places
+from gpufleet.stack.nvidia.plugin_config import plugin_config
+from gpufleet.stack.nvidia.setup import Setup, wanted
+from gpufleet.stack.objects import account, rule
+
+_NAME = "gpu-feature-discovery"
+_OPERAND = Operand(_NAME, _NAME, {"app": _NAME, "app.kubernetes.io/part-of": "nvidia-gpu"})
+
+
+def manifests(setup: Setup) -> list[Manifest]:
+    component = setup.feature_discovery
+    if not wanted(component):
+        return []
+    objects = account(
+        setup.site,
+        setup.name(_NAME),
+        rules=[rule("nfd.k8s-sigs.io", "nodefeatures", "get list watch create update"), rule("", "pods", "get")],
+        cluster_rules=[rule("", "nodes", "get list watch")],
+    )
+    config = plugin_config(setup, _NAME)
+    env: dict[str, str | Manifest | None] = {
+        "GFD_SLEEP_INTERVAL": "60s",
+        "GFD_FAIL_ON_INIT_ERROR": "true",
+        "NAMESPACE": NAMESPACE,
+        "NODE_NAME": NODE_NAME,
+        "POD_NAME": POD_NAME,
+        "USE_NODE_FEATURE_API": "false" if setup.site.openshift else None,
+        **config.env,
+    }
+    features = mounts.host("/etc/kubernetes/node-feature-discovery/features.d")
+    mounted = [features, mounts.existing("/sys", read_only=True), *config.mounts]
+    main = container(setup, _NAME, images.DEVICE_PLUGIN.of(component), component, mounted, env=env, command=[_NAME])
+    for place in gpu_places(setup):
+        if not place.by_claim:
+            objects += daemon(
+                setup,
+                _OPERAND,
+                [main, *config.sidecars],
+                init=[gate(setup, mounts.run_nvidia(mounts.FROM_HOST)), *config.init],
+                place=place,
+                shareProcessNamespace=bool(config.sidecars) or None,
+            )
+    return objects

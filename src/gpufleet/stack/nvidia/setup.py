@@ -1,0 +1,47 @@
+"""A stack's NVIDIA section, with a value for every part that was left out."""
+
+from gpufleet.api.stack.component import Component
+from gpufleet.api.stack.nvidia import DevicePlugin, DraDriver, MigManager, NvidiaStack, Toolkit, Validator
+from gpufleet.api.stack.nvidia_driver import Driver, ModuleLoader, Rdma
+from gpufleet.api.stack.nvidia_monitoring import DcgmExporter
+from gpufleet.api.stack.nvidia_sandbox import CcManager, Sandbox, VgpuDeviceManager
+from gpufleet.stack.objects import name_of
+from gpufleet.stack.vendor import Census, Site
+
+_NO_NODES = Census()
+
+
+class Setup:
+    def __init__(self, site: Site, census: Census = _NO_NODES) -> None:
+        self.site = site
+        self.census = census
+        self.spec = spec = site.stack.spec.nvidia or NvidiaStack()
+        self.driver = spec.driver or Driver()
+        self.rdma = self.driver.rdma or Rdma()
+        self.gds = self.driver.gds or Component()
+        self.gdrcopy = self.driver.gdrcopy or Component()
+        self.driver_manager = spec.driver_manager or Component()
+        self.toolkit = spec.toolkit or Toolkit()
+        self.validator = spec.validator or Validator()
+        self.device_plugin = spec.device_plugin or DevicePlugin()
+        self.dra_driver = spec.dra_driver or DraDriver()
+        self.feature_discovery = spec.feature_discovery or Component()
+        self.dcgm = spec.dcgm or Component()
+        self.dcgm_exporter = spec.dcgm_exporter or DcgmExporter()
+        self.mig_manager = spec.mig_manager or MigManager()
+        self.node_status_exporter = spec.node_status_exporter or Component()
+        self.sandbox = sandbox = spec.sandbox or Sandbox()
+        self.kata = sandbox.mode == "kata"
+        self.vfio_manager = sandbox.vfio_manager or Component()
+        self.vgpu_manager = sandbox.vgpu_manager or ModuleLoader()
+        self.vgpu_device_manager = sandbox.vgpu_device_manager or VgpuDeviceManager()
+        self.sandbox_plugin = (sandbox.kata_device_plugin if self.kata else sandbox.device_plugin) or Component()
+        self.cc_manager = sandbox.cc_manager or CcManager()
+
+    def name(self, stem: str, *parts: str) -> str:
+        return name_of(self.site, stem, *parts)
+
+
+def wanted(component: Component) -> bool:
+    """For an operand that is on by default."""
+    return component.enabled is not False

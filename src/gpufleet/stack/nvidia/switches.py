@@ -1,0 +1,76 @@
+"""The node labels that decide which operands run where."""
+
+from collections.abc import Mapping
+
+from gpufleet.api.stack.labels import RUNNING
+from gpufleet.api.stack.resource import StackAllocator
+from gpufleet.stack.nvidia.setup import Setup, wanted
+
+SWITCH = "nvidia.com/gpu.deploy."
+PRESENT = "nvidia.com/gpu.present"
+
+# `client` is for users' own DaemonSets that must stop while a driver is replaced.
+_KEYS = {
+    "container": (
+        *("driver", "container-toolkit", "operator-validator", "device-plugin", "gpu-feature-discovery"),
+        *("dcgm", "dcgm-exporter", "node-status-exporter", "client"),
+    ),
+    "vm-passthrough": ("vfio-manager", "sandbox-validator", "kata-manager", "cc-manager", "client"),
+    "vm-vgpu": (
+        *("vgpu-manager", "vgpu-device-manager", "sandbox-validator", "sandbox-device-plugin", "cc-manager", "client"),
+    ),
+}
+_OURS = frozenset(
+    SWITCH + key
+    for keys in (*_KEYS.values(), ("mig-manager", "dra-driver", "kata-sandbox-device-plugin"))
+    for key in keys
+)
+
+
+def workload(setup: Setup, labels: Mapping[str, str]) -> str:
+    if not setup.sandbox.enabled:
+        return "container"
+    asked = labels.get("nvidia.com/gpu.workload.config", "")
+    return asked if asked in _KEYS else setup.sandbox.default_workload
+
+
+def sandbox_plugin_key(setup: Setup) -> str:
+    return "kata-sandbox-device-plugin" if setup.kata else "sandbox-device-plugin"
+
+
+def switched_on(labels: Mapping[str, str], key: str) -> bool:
+    """A paused operand counts, since it is to come back."""
+    value = labels.get(SWITCH + key) or RUNNING
+    return labels.get(SWITCH + "operands") != "false" and (value == RUNNING or value.startswith("paused-"))
+
+
+def _can_partition(labels: Mapping[str, str]) -> bool:
+    if labels.get("nvidia.com/vgpu.host-driver-version"):
+        return False
+    if capable := labels.get("nvidia.com/mig.capable"):
+        return capable == "true"
+    return any(model in labels.get("nvidia.com/gpu.product", "").lower() for model in ("a100", "h100", "a30"))
+
+
+def node_labels(setup: Setup, labels: Mapping[str, str], allocator: StackAllocator) -> dict[str, str]:
+    """With the values that the node has, where they are not empty."""
+    result = {key: value for key, value in labels.items() if key.startswith(SWITCH) and key not in _OURS}
+    result[PRESENT] = "true"
+    if labels.get(SWITCH + "operands") == "false":
+        return result
+    kind = workload(setup, labels)
+    keys = list(_KEYS[kind])
+    if kind == "vm-passthrough":
+        keys.append(sandbox_plugin_key(setup))
+    # It stays after a hand-over, so that only the allocator's label decides when that driver stops.
+    if kind == "container" and (allocator == StackAllocator.DRA or SWITCH + "dra-driver" in labels):
+        keys.append("dra-driver")
+    if kind == "container" and _can_partition(labels):
+        keys.append("mig-manager")
+        # A node whose GPUs somebody has partitioned already must not lose that.
+        partitioned = any(key.startswith("nvidia.com/mig-") for key in labels) or "-MIG-" in labels.get(
+            "nvidia.com/gpu.product", ""
+        )
+        if wanted(setup.mig_manager) and setup.mig_manager.disable_by_default and not partitioned:
+            result["nvidia.com/mig.config"] = labels.get("nvidia.com/mig.config") or "all-disabled"
+    return result | {SWITCH + key: labels.get(SWITCH + key) or RUNNING for key in keys}

@@ -1,0 +1,117 @@
+"""NVIDIA's side of the stack controller."""
+
+from collections.abc import Iterator
+
+from gpufleet.api.meta import Manifest
+from gpufleet.api.names import Vendor
+from gpufleet.api.stack.labels import driver_label
+from gpufleet.api.stack.resource import StackAllocator
+from gpufleet.stack.nvidia import (
+    cc_manager,
+    dcgm,
+    dcgm_exporter,
+    device_plugin,
+    dra_common,
+    dra_driver,
+    driver,
+    feature_discovery,
+    mig_manager,
+    node_status_exporter,
+    refusals,
+    sandbox_plugin,
+    sandbox_validator,
+    switches,
+    toolkit,
+    validator,
+    vfio_manager,
+    vgpu_device_manager,
+    vgpu_manager,
+)
+from gpufleet.stack.nvidia.setup import Setup, wanted
+from gpufleet.stack.pods import pull_secrets
+from gpufleet.stack.vendor import Census, Driver, Link, Member, Site, VendorStack
+
+_OPERANDS = (
+    *(driver, toolkit, validator, device_plugin, dra_driver),
+    *(dcgm, dcgm_exporter, feature_discovery, mig_manager, node_status_exporter),
+)
+_SANDBOX_OPERANDS = (vgpu_manager, vgpu_device_manager, sandbox_validator, vfio_manager, sandbox_plugin, cc_manager)
+_LABEL = driver_label(Vendor.NVIDIA)
+_LOADERS = {
+    "container": driver.NAME,
+    "vm-passthrough": vfio_manager.OPERAND.name,
+    "vm-vgpu": vgpu_manager.OPERAND.name,
+}
+
+
+class Nvidia(VendorStack):
+    presence_labels = tuple(f"feature.node.kubernetes.io/pci-{kind}10de.present" for kind in ("", "0300_", "0302_"))
+    switch_prefixes = (switches.SWITCH,)
+
+    def manifests(self, site: Site, census: Census) -> list[Manifest]:
+        setup = Setup(site, census)
+        refusals.check(setup)
+        operands = (*_OPERANDS, *(_SANDBOX_OPERANDS if setup.sandbox.enabled else ()))
+        every = (each for operand in operands for each in operand.manifests(setup))
+        # Operands share some ConfigMaps.
+        return list({(each["kind"], each["metadata"]["name"]): each for each in every}.values())
+
+    def node_labels(self, site: Site, member: Member) -> dict[str, str]:
+        return switches.node_labels(Setup(site), member.node.metadata.labels, member.allocator)
+
+    def runs_containers(self, site: Site, member: Member) -> bool:
+        return switches.workload(Setup(site), member.node.metadata.labels) == "container"
+
+    def driver(self, site: Site, member: Member) -> Driver:
+        setup, labels, system = Setup(site), member.node.metadata.labels, member.system
+        workload = switches.workload(setup, labels)
+        if not switches.switched_on(labels, _LOADERS[workload]):
+            # No pod of ours loads anything there, so no change is worth a drain.
+            return Driver(_LABEL, labels.get(_LABEL, ""))
+        if workload == "container" and wanted(setup.driver):
+            images = driver.node_images(setup, system) if system.os_id else ()
+            secrets = pull_secrets(site, setup.driver, setup.gds, setup.gdrcopy, setup.driver_manager)
+            return Driver(_LABEL, driver.revision(setup), images, secrets)
+        if workload == "vm-vgpu" and setup.vgpu_manager.enabled:
+            images = (vgpu_manager.image(setup, system),) if system.os_id else ()
+            return Driver(_LABEL, vgpu_manager.revision(setup), images, pull_secrets(site, setup.vgpu_manager))
+        if workload == "vm-passthrough" and wanted(setup.vfio_manager):
+            secrets = pull_secrets(site, setup.vfio_manager)
+            return Driver(_LABEL, vfio_manager.revision(setup), (vfio_manager.image(setup),), secrets)
+        return Driver(_LABEL)
+
+    def links(self, site: Site, member: Member) -> list[Link]:
+        setup, labels = Setup(site), member.node.metadata.labels
+        workload = switches.workload(setup, labels)
+        chain = _container_links(setup, member.allocator) if workload == "container" else _vm_links(setup, workload)
+        return [link for link in chain if switches.switched_on(labels, link.operand)]
+
+
+def _restarting(operand: str) -> Link:
+    return Link(operand, operand, restarts=True)
+
+
+def _container_links(setup: Setup, allocator: StackAllocator) -> Iterator[Link]:
+    if wanted(setup.driver):
+        yield Link("driver", driver.NAME, loads_driver=True)
+    if wanted(setup.toolkit):
+        yield Link("toolkit", toolkit.OPERAND.name, restarts=True)
+    if allocator == StackAllocator.DRA and wanted(setup.dra_driver):
+        yield _restarting(dra_driver.OPERAND.name)._replace(dra_driver=dra_common.DRIVER)
+    yield Link("validator", validator.OPERAND.name, restarts=True)
+    if allocator == StackAllocator.DEVICE_PLUGIN and wanted(setup.device_plugin):
+        yield _restarting(device_plugin.OPERAND.name)._replace(resources=("nvidia.com/",))
+
+
+def _vm_links(setup: Setup, workload: str) -> Iterator[Link]:
+    passthrough = workload == "vm-passthrough"
+    if wanted(setup.vfio_manager) if passthrough else setup.vgpu_manager.enabled:
+        yield Link("driver", _LOADERS[workload], loads_driver=True)
+    if not passthrough and wanted(setup.vgpu_device_manager):
+        yield _restarting(vgpu_device_manager.OPERAND.name)
+    yield Link("validator", sandbox_validator.OPERAND.name, restarts=True)
+    if wanted(setup.sandbox_plugin) and (passthrough or not setup.kata):
+        yield _restarting(switches.sandbox_plugin_key(setup))
+
+
+STACK = Nvidia()
