@@ -23,6 +23,7 @@ INTEL_TOOLS = {
     "selector": {"deviceIds": ["0xe20b"]},
     "xpuSmi": {"image": "xpu-smi"},
     "firmware": {"image": "firmware", "file": "gpu.bin"},
+    "imageCheck": "Skip",
 }
 
 

@@ -19,7 +19,7 @@ from gpufleet.kube.client import Client, path_of
 from gpufleet.lab.hardware import recovery
 from gpufleet.lab.lab import Lab, LabOptions
 from gpufleet.lab.release import NAMESPACE
-from tests.repair.builders import EVERYTHING, INTEL_TOOLS
+from tests.repair.builders import EVERYTHING
 from tests.support import eventually, unique
 
 pytestmark = pytest.mark.slow
@@ -95,7 +95,10 @@ async def rig(lab):
             "ladder": [{"action": each} for each in ("reset", "sbr", "reflash", "reboot")],
             "approvals": [EVERYTHING],
             "timeouts": {"settleSeconds": 1, "checkSeconds": 20},
-            **INTEL_TOOLS,
+            "xpuSmi": {"image": f"{lab.registry_for_pods}/library/xpu-smi"},
+            "firmware": {"image": f"{lab.registry_for_pods}/library/firmware", "file": "gpu.bin"},
+            "imageCheck": "Required",
+            "registry": {"plainHttp": True},
             "selector": {"deviceIds": ["0x2330", "0xe20b", "0x74a1"]},
         }
         kind = {"apiVersion": GPURecoveryPlan.KIND.api_version, "kind": GPURecoveryPlan.KIND.name}

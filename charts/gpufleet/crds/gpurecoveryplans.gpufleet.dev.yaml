@@ -218,6 +218,28 @@ spec:
                 required:
                 - image
                 - file
+              imageCheck:
+                type: string
+                enum:
+                - BestEffort
+                - Required
+                - Skip
+                description: 'Of those two images, before a hold. BestEffort goes on if the registry gives no verdict. Default:
+                  "BestEffort".'
+              registry:
+                description: How the operator reaches a registry to check an image. It has no effect on the kubelets' pulls.
+                type: object
+                properties:
+                  caConfigMap:
+                    type: string
+                    maxLength: 253
+                    description: A ConfigMap in the operator's namespace whose key ca.crt holds a private CA.
+                  insecureSkipVerify:
+                    type: boolean
+                    description: Accept any TLS certificate.
+                  plainHttp:
+                    type: boolean
+                    description: Use HTTP without TLS.
               timeouts:
                 type: object
                 properties:

@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta, field
 
 from gpufleet.api.gpunode import GPU
+from gpufleet.api.images import RegistryAccess
 from gpufleet.api.meta import Conditions, Kind, Model, Object, Time, doc
 from gpufleet.api.names import API_VERSION, Vendor
 
@@ -43,6 +44,12 @@ class Need(StrEnum):
     REBOOT = "reboot"
     REFLASH = "reflash"
     REPLACE = "replace"
+
+
+class ImageCheck(StrEnum):
+    BEST_EFFORT = "BestEffort"
+    REQUIRED = "Required"
+    SKIP = "Skip"
 
 
 NodeLabels = Annotated[dict[str, str], doc("Labels that the node must have.", max_length=32)]
@@ -180,6 +187,10 @@ class GPURecoveryPlanSpec(Model):
     ] = ()
     xpu_smi: XpuSmi | None = None
     firmware: Firmware | None = None
+    image_check: Annotated[
+        ImageCheck, doc("Of those two images, before a hold. BestEffort goes on if the registry gives no verdict.")
+    ] = ImageCheck.BEST_EFFORT
+    registry: RegistryAccess = field(default_factory=RegistryAccess)
     timeouts: Timeouts = field(default_factory=Timeouts)
     window_seconds: Annotated[int, doc("How long an attempt counts against its GPU.", ge=1, le=365 * _DAY)] = (
         DEFAULT_WINDOW_SECONDS

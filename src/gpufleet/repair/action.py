@@ -22,6 +22,8 @@ def start(case: Case, attempt: Attempt) -> Wait | End:
         return Wait(Step.QUEUE, f"{attempt.action} does not start: {view.halt.message}")
     if not view.current:
         return Wait(Step.QUEUE, f"{attempt.action} waits for the GPUNode to describe the node's present boot")
+    if view.image_problem(case.terms, attempt.action) is None:
+        return Wait(Step.QUEUE, f"{attempt.action} waits for its images to be checked")
     # Holds work in turn, but one that was deleted early no longer shields its Job.
     if other := next((job for job in view.jobs if RECORD_FINALIZER in job.metadata.finalizers), None):
         return Wait(Step.QUEUE, f"{attempt.action} waits for Job {other.name} to end")

@@ -1,6 +1,7 @@
 """The objects that repair reads, by node."""
 
 from collections.abc import Callable
+from functools import partial
 from http import HTTPStatus
 from typing import Any
 
@@ -15,6 +16,7 @@ from gpufleet.kube.informer import Informer
 from gpufleet.kube.process import Process
 from gpufleet.repair.case import NodeView
 from gpufleet.repair.fence import NODE_ANNOTATION
+from gpufleet.repair.images import Images
 from gpufleet.rollout.jobs import ACTION_LABEL, JobSettings
 from gpufleet.usage.fleet import Fleet
 
@@ -33,6 +35,7 @@ class Caches:
     def __init__(self, process: Process, fleet: Fleet, settings: JobSettings, *, taint_rules: bool) -> None:
         self.fleet = fleet
         self.settings = settings
+        self.images = Images(process, settings.namespace)
         self.plans = process.watch(GPURecoveryPlan)
         self.repairs = process.watch(GPURepair)
         self.jobs = process.watch(Job, settings.namespace, labels=ACTION_LABEL)
@@ -58,6 +61,7 @@ class Caches:
             taint_rules=None if self._rules_by_node is None else self._rules_by_node[node],
             jobs=self._jobs_by_node[node],
             pods=self._pods_by_node[node],
+            image_problem=partial(self.images.problem, node),
         )
 
     def nodes(self) -> set[str]:
@@ -88,6 +92,7 @@ class Caches:
 
             return on_change
 
+        self.images.wake = wake
         follow(self.fleet.nodes, lambda each: each.name)
         follow(self.fleet.gpu_nodes, lambda each: each.name)
         follow(self.fleet.holds, lambda each: each.spec.node)

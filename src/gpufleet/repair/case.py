@@ -1,6 +1,6 @@
 """What the rules see of one repair, and the forms in which its steps answer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property
@@ -12,7 +12,7 @@ from gpufleet.api.gpunode import GPU, GPUNode
 from gpufleet.api.meta import Manifest, Object
 from gpufleet.api.names import Allocator
 from gpufleet.api.nodehold import Check, NodeHold
-from gpufleet.api.recoveryplan import GPURecoveryPlan, GPURecoveryPlanSpec
+from gpufleet.api.recoveryplan import GPURecoveryPlan, GPURecoveryPlanSpec, Remedy
 from gpufleet.api.repair import Fault, GPURepair, Outcome, Step
 from gpufleet.api.resource import DeviceTaintRule, VendorSlice
 from gpufleet.repair import triggers
@@ -40,6 +40,8 @@ class NodeView:
     taint_rules: Sequence[DeviceTaintRule] | None = None
     jobs: Sequence[Job] = ()
     pods: Sequence[JobPod] = ()
+    # What is wrong with an action's images: empty if nothing is, and None until that is known.
+    image_problem: Callable[[GPURecoveryPlanSpec, Remedy], str | None] = lambda *_: ""
 
     @property
     def gpus(self) -> Sequence[GPU]:

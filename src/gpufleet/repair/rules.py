@@ -77,7 +77,7 @@ def _why_moot(case: Case, attempt: Attempt) -> str:
         return f"the plan no longer has {field}"
     if _choice(case)[1] != (attempt.action, attempt.rung, attempt.approval):
         return "the fault, the ladder or the approval has changed"
-    return ""
+    return case.view.image_problem(case.plan.spec, attempt.action) or ""
 
 
 def _why_cancelled(case: Case) -> str:
@@ -153,6 +153,12 @@ def _next_attempt(case: Case) -> GPURepairStatus:
         return _status(case, RepairPhase.WAITING, f"{remedy} needs {field} in plan {plan.name}", remedy)
     if halt:
         return _status(case, RepairPhase.WAITING, f"{remedy} does not start: {halt.message}", remedy)
+    problem = case.view.image_problem(plan.spec, remedy)
+    if problem is None:
+        return _status(case, RepairPhase.WAITING, f"{remedy} waits for its images to be checked", remedy)
+    if problem:
+        why = f"{remedy} does not start until its images pass their check (imageCheck in plan {plan.name}): {problem}"
+        return _status(case, RepairPhase.WAITING, why, remedy)
     attempts = repair.status.attempts
     number = attempts[-1].number + 1 if attempts else 1
     suffix = f"{remedy}-{digest(repair.metadata.uid, str(number))[:6]}"

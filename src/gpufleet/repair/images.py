@@ -1,0 +1,106 @@
+"""Checks the images of Intel's actions in the background, so that a slow registry delays no other repair."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import structlog
+
+from gpufleet.api.errors import FleetError
+from gpufleet.api.images import RegistryAccess
+from gpufleet.api.recoveryplan import GPURecoveryPlanSpec, ImageCheck, Remedy
+from gpufleet.kube.process import Process
+from gpufleet.oci.errors import Mismatched, Missing, Unauthorised, Unreachable
+from gpufleet.oci.verify import WantedFile
+from gpufleet.rollout.images import ImageChecker
+
+TRUST_SECONDS = 300
+RETRY_SECONDS = 30
+DEADLINE_SECONDS = 120
+
+_log = structlog.get_logger()
+
+
+class _Question(NamedTuple):
+    image: str
+    files: tuple[WantedFile, ...]
+    pull_secret: str
+    access: tuple[str, bool, bool]
+    required: bool
+
+
+@dataclass
+class _Answer:
+    problem: str | None = None
+    expires_at: float = 0
+    checking: bool = False
+    waiting: set[str] = field(default_factory=set)
+
+
+class Images:
+    """`wake(node)` is called when there is news for a node that asked."""
+
+    def __init__(self, process: Process, namespace: str) -> None:
+        self.wake: Callable[[str], None] = lambda _: None
+        self._process = process
+        self._checker = ImageChecker(process.client, namespace)
+        self._answers: dict[_Question, _Answer] = {}
+
+    def problem(self, node: str, plan: GPURecoveryPlanSpec, action: Remedy) -> str | None:
+        """Empty if the action may start, and None until that is known."""
+        problems = [self._ask(node, question) for question in _questions(plan, action)]
+        return next(filter(None, problems), None if None in problems else "")
+
+    def _ask(self, node: str, question: _Question) -> str | None:
+        answer = self._answers.setdefault(question, _Answer())
+        expired = time.monotonic() >= answer.expires_at
+        if expired and not answer.checking:
+            answer.checking = True
+            self._process.spawn(self._check(question, answer))
+        if expired or answer.problem:
+            answer.waiting.add(node)
+        # A failure stands while it is checked again, so that status does not flicker.
+        return answer.problem or (None if expired else "")
+
+    async def _check(self, question: _Question, answer: _Answer) -> None:
+        answer.problem = await self._problem(question)
+        answer.expires_at = time.monotonic() + (RETRY_SECONDS if answer.problem else TRUST_SECONDS)
+        answer.checking = False
+        self._wake_waiting(answer)
+        if answer.problem:
+            await asyncio.sleep(RETRY_SECONDS + 0.1)
+            self._wake_waiting(answer)
+
+    def _wake_waiting(self, answer: _Answer) -> None:
+        while answer.waiting:
+            self.wake(answer.waiting.pop())
+
+    async def _problem(self, question: _Question) -> str:
+        image, files, secret, access, required = question
+        try:
+            async with asyncio.timeout(DEADLINE_SECONDS):
+                secrets = [secret] if secret else []
+                await self._checker.verify(image, files, pull_secrets=secrets, access=RegistryAccess(*access))
+            return ""
+        except TimeoutError:
+            error: Exception = Unreachable(f"{image} was not read within {DEADLINE_SECONDS} s")
+        except Exception as raised:  # a registry's odd answer must not end the operator
+            error = raised
+        # Kubelets may have a route, a CA or a login that the operator lacks.
+        if required or isinstance(error, Missing | Mismatched) or (secret and isinstance(error, Unauthorised)):
+            return str(error) or repr(error)
+        _log.warning("an image goes unchecked", error=str(error), exc_info=not isinstance(error, FleetError) and error)
+        return ""
+
+
+def _questions(plan: GPURecoveryPlanSpec, action: Remedy) -> list[_Question]:
+    tool, required = plan.xpu_smi, plan.image_check is ImageCheck.REQUIRED
+    if not (action.uses_xpu_smi and tool) or plan.image_check is ImageCheck.SKIP or tool.pull_policy == "Never":
+        return []
+    wanted: list[tuple[str, tuple[WantedFile, ...]]] = [(tool.image, ())]
+    if action is Remedy.REFLASH and plan.firmware:
+        wanted.append((plan.firmware.image, (WantedFile(f"/fwupdate/{plan.firmware.file}"),)))
+    access = (plan.registry.ca_config_map, plan.registry.insecure_skip_verify, plan.registry.plain_http)
+    return [_Question(image, files, tool.pull_secret, access, required) for image, files in wanted]
