@@ -19,17 +19,445 @@ spec:
     subresources:
       status: {}
     additionalPrinterColumns:
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: Done
+      type: integer
+      jsonPath: .status.done
+    - name: Total
+      type: integer
+      jsonPath: .status.total
+    - name: Message
+      type: string
+      jsonPath: .status.message
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
     schema:
       openAPIV3Schema:
-        description: One firmware rollout.
+        description: 'One firmware rollout. Deleting it aborts it, and never interrupts a flash.
+
+
+          Condition `Verified` is true once the images have been checked and pinned. `Complete` is true when every node has
+
+          been updated.'
         type: object
         properties:
+          spec:
+            type: object
+            properties:
+              content:
+                description: What is written.
+                type: object
+                properties:
+                  image:
+                    type: string
+                    pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*(:[a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127})?(@sha256:[0-9a-f]{64})?$
+                    maxLength: 512
+                    description: An image with cp, and the files in /fwupdate.
+                  files:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          type: string
+                          pattern: ^[a-zA-Z0-9_][a-zA-Z0-9._-]*$
+                          maxLength: 255
+                          description: Its name in /fwupdate.
+                        type:
+                          type: string
+                          enum:
+                          - GFX
+                          - GFX_DATA
+                          - GFX_CODE_DATA
+                          - GFX_PSCBIN
+                          - AMC
+                          - FAN_TABLE
+                          - VR_CONFIG
+                          - OPROM_CODE
+                          - OPROM_DATA
+                          description: Intel's name for what it holds.
+                        checksum:
+                          type: string
+                          pattern: ^sha256:[0-9a-f]{64}$
+                          maxLength: 71
+                          description: 'sha256: and 64 hex digits.'
+                        version:
+                          type: string
+                          pattern: ^[-+.\w]+( [-+.\w]+)*$
+                          maxLength: 128
+                          description: What each GPU must report afterwards.
+                      required:
+                      - name
+                    minItems: 1
+                    maxItems: 16
+                    description: In the order of flashing.
+                required:
+                - image
+                - files
+                x-kubernetes-validations:
+                - rule: self.files.all(a, self.files.exists_one(b, b.name == a.name))
+                  fieldPath: .files
+                  message: names a file twice
+              updater:
+                description: What writes it.
+                type: object
+                properties:
+                  image:
+                    type: string
+                    pattern: ^(([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?/)?[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*(/[a-z0-9]+((\.|__?|-+)[a-z0-9]+)*)*(:[a-zA-Z0-9_][-a-zA-Z0-9_.]{0,127})?(@sha256:[0-9a-f]{64})?$
+                    maxLength: 512
+                    description: An image with /bin/sh, mkdir, tail, and xpu-smi or the commands below.
+                  command:
+                    type: array
+                    items:
+                      type: string
+                      maxLength: 4096
+                    minItems: 1
+                    maxItems: 32
+                    description: Runs for each {file}, and for each GPU if it names {pci}, in place of the content image's
+                      update.sh.
+                  versionCommand:
+                    type: array
+                    items:
+                      type: string
+                      maxLength: 4096
+                    minItems: 1
+                    maxItems: 32
+                    description: Prints the version of GPU {pci}, in place of xpu-smi.
+                required:
+                - image
+              selector:
+                description: Which GPUs. An empty field matches all.
+                type: object
+                properties:
+                  vendor:
+                    type: string
+                    enum:
+                    - nvidia
+                    - intel
+                    - amd
+                    description: Who made them.
+                  deviceIds:
+                    type: array
+                    items:
+                      type: string
+                      pattern: ^0x[0-9a-f]{4}$
+                    maxItems: 64
+                    description: PCI device ids, such as 0xe20b.
+                  nodeLabels:
+                    type: object
+                    additionalProperties:
+                      type: string
+                    maxProperties: 32
+                    description: Labels that the node must have.
+              pullSecret:
+                type: string
+                pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                maxLength: 253
+                description: A Secret in gpufleet's namespace, for both images.
+              registry:
+                description: How the operator reaches a registry to check an image. It has no effect on the kubelets' pulls.
+                type: object
+                properties:
+                  caConfigMap:
+                    type: string
+                    maxLength: 253
+                    description: A ConfigMap in the operator's namespace whose key ca.crt holds a private CA.
+                  insecureSkipVerify:
+                    type: boolean
+                    description: Accept any TLS certificate.
+                  plainHttp:
+                    type: boolean
+                    description: Use HTTP without TLS.
+              amcCredentialsSecret:
+                type: string
+                pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                maxLength: 253
+                description: A Secret in gpufleet's namespace, with the keys username and password.
+              canaries:
+                type: integer
+                minimum: 0
+                maximum: 20
+                description: 'How many nodes go first. 0 is a direct rollout. Default: 1.'
+              pauseSeconds:
+                type: integer
+                minimum: 0
+                maximum: 2592000
+                description: How long they take real work before the waves.
+              holdAfterCanary:
+                type: boolean
+                description: The waves wait until this is set to false.
+              waveSize:
+                x-kubernetes-int-or-string: true
+                description: 'Nodes in a wave: a count or a share, and never more than 200. Default: "10%".'
+              toleratedFailures:
+                type: integer
+                minimum: 0
+                description: The rollout stops when more nodes have failed, or a canary has. Raise it to go on.
+              timeouts:
+                type: object
+                properties:
+                  readySeconds:
+                    type: integer
+                    minimum: 1
+                    maximum: 86400
+                    description: 'For a node to be Ready with healthy GPUs, or be skipped. Default: 600.'
+                  drainSeconds:
+                    type: integer
+                    minimum: 1
+                    maximum: 2592000
+                    description: 'For its drain, or it is skipped. Default: 1800.'
+                  startSeconds:
+                    type: integer
+                    minimum: 1
+                    maximum: 86400
+                    description: 'For the Job to be created, and again for its pod to start. Default: 600.'
+                  flashSeconds:
+                    type: integer
+                    minimum: 1
+                    maximum: 86400
+                    description: 'For the flash. A slower one stops the rollout, and runs on. Default: 3600.'
+                  checkSeconds:
+                    type: integer
+                    minimum: 1
+                    maximum: 3600
+                    description: 'For the GPUs to answer afterwards. Default: 120.'
+                  settleSeconds:
+                    type: integer
+                    minimum: 0
+                    maximum: 3600
+                    description: 'How long they must then stay well. Default: 5.'
+            required:
+            - content
+            - updater
+            x-kubernetes-validations:
+            - rule: has(self.updater.command) || self.content.files.all(f, has(f.type))
+              fieldPath: .content.files
+              message: each needs a type, unless updater.command is given
+            - rule: has(self.selector) && has(self.selector.deviceIds) && size(self.selector.deviceIds) > 0 || !has(self.updater.command)
+                && self.content.files.all(f, has(f.type) && f.type == 'AMC')
+              fieldPath: .selector.deviceIds
+              message: must name the devices that the firmware is for
+            - rule: has(self.updater.command) || !has(self.selector) || !has(self.selector.vendor) || self.selector.vendor
+                == 'intel'
+              fieldPath: .updater.command
+              message: is needed for any vendor but Intel
+            - rule: has(self.amcCredentialsSecret) || has(self.updater.command) || !self.content.files.exists(f, has(f.type)
+                && f.type == 'AMC')
+              fieldPath: .amcCredentialsSecret
+              message: is needed for a file of type AMC
+            - rule: has(self.updater.versionCommand) || self.content.files.all(f, !has(f.version) || !has(self.updater.command)
+                && has(f.type) && !(f.type in ['FAN_TABLE', 'VR_CONFIG']))
+              fieldPath: .updater.versionCommand
+              message: is needed to check the version after updater.command, or that of FAN_TABLE or VR_CONFIG
+            - rule: '!has(self.waveSize) || (type(self.waveSize) == int ? self.waveSize >= 1 : self.waveSize.matches(''^(100|[1-9][0-9]?)%$''))'
+              fieldPath: .waveSize
+              message: must be a count of at least 1, or a share from 1% to 100%
+            - rule: '!has(self.canaries) || self.canaries > 0 || !(has(self.holdAfterCanary) && self.holdAfterCanary || has(self.pauseSeconds)
+                && self.pauseSeconds > 0)'
+              fieldPath: .canaries
+              message: must be at least 1 for holdAfterCanary or pauseSeconds
+          status:
+            type: object
+            properties:
+              observedGeneration:
+                type: integer
+                description: The generation that this status describes.
+              conditions:
+                type: array
+                items:
+                  description: A standard Kubernetes condition.
+                  type: object
+                  properties:
+                    type:
+                      type: string
+                    status:
+                      type: string
+                      enum:
+                      - 'False'
+                      - 'True'
+                      - Unknown
+                    reason:
+                      type: string
+                    message:
+                      type: string
+                    lastTransitionTime:
+                      type: string
+                      format: date-time
+                  required:
+                  - type
+                  - status
+                description: Standard conditions.
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type
+              phase:
+                type: string
+                enum:
+                - Verifying
+                - Waiting
+                - Running
+                - Paused
+                - Failed
+                - Aborting
+                - Succeeded
+                - Incomplete
+                description: 'The last two are final. Incomplete: some nodes were not updated.'
+              message:
+                type: string
+                description: What it waits for and what happens next, or how it ended.
+              contentImage:
+                type: string
+                description: The content image that was verified, by digest.
+              updaterImage:
+                type: string
+                description: The updater's image, by digest.
+              startedAt:
+                type: string
+                format: date-time
+                description: When the first node's turn came.
+              finishedAt:
+                type: string
+                format: date-time
+                description: When it reached a final phase.
+              canaries:
+                type: array
+                items:
+                  type: string
+                description: The canaries that are done.
+              pausedAt:
+                type: string
+                format: date-time
+                description: When the pause after them began.
+              wave:
+                type: integer
+                description: The wave in hand. The canaries are wave 0.
+              reached:
+                type: string
+                description: Nodes go in the order of their names. All up to this one have had their turn.
+              total:
+                type: integer
+                description: Nodes in the rollout.
+              done:
+                type: integer
+                description: Nodes that were flashed and passed their check.
+              failed:
+                type: integer
+                description: Nodes that failed.
+              skipped:
+                type: integer
+                description: Nodes that were left as they were.
+              working:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    node:
+                      type: string
+                      description: Its name.
+                    step:
+                      type: string
+                      enum:
+                      - Stopped
+                      - Unfit
+                      - Queue
+                      - Drain
+                      - Prepare
+                      - Start
+                      - Cancel
+                      - Flash
+                      - Check
+                      description: What it waits for.
+                    since:
+                      type: string
+                      format: date-time
+                      description: When that step began.
+                    deadline:
+                      type: string
+                      format: date-time
+                      description: When that step's time is up.
+                    message:
+                      type: string
+                      description: What is in the way.
+                    overdue:
+                      type: boolean
+                      description: Its pod has overrun, so it counts as failed until that ends.
+                  required:
+                  - node
+                  - step
+                  - since
+                description: The nodes whose turn it is.
+              failures:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    node:
+                      type: string
+                      description: Its name.
+                    message:
+                      type: string
+                      description: What happened.
+                    hold:
+                      type: string
+                      description: The NodeHold that was left on it, and its Job. Empty if no flash began.
+                    log:
+                      type: string
+                      description: The end of the Job's output.
+                  required:
+                  - node
+                  - message
+                description: The first 10 that failed.
+              skips:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    node:
+                      type: string
+                      description: Its name.
+                    message:
+                      type: string
+                      description: What happened.
+                    hold:
+                      type: string
+                      description: The NodeHold that was left on it, and its Job. Empty if no flash began.
+                    log:
+                      type: string
+                      description: The end of the Job's output.
+                  required:
+                  - node
+                  - message
+                description: The first 50 that were skipped.
           apiVersion:
             type: string
           kind:
             type: string
           metadata:
             type: object
+        required:
+        - spec
+        x-kubernetes-validations:
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startedAt) || has(self.spec.content) == has(oldSelf.spec.content)
+            && (!has(self.spec.content) || self.spec.content == oldSelf.spec.content)'
+          fieldPath: .spec.content
+          message: cannot be changed once the rollout has started
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startedAt) || has(self.spec.updater) == has(oldSelf.spec.updater)
+            && (!has(self.spec.updater) || self.spec.updater == oldSelf.spec.updater)'
+          fieldPath: .spec.updater
+          message: cannot be changed once the rollout has started
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startedAt) || has(self.spec.selector) == has(oldSelf.spec.selector)
+            && (!has(self.spec.selector) || self.spec.selector == oldSelf.spec.selector)'
+          fieldPath: .spec.selector
+          message: cannot be changed once the rollout has started
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startedAt) || has(self.spec.amcCredentialsSecret) == has(oldSelf.spec.amcCredentialsSecret)
+            && (!has(self.spec.amcCredentialsSecret) || self.spec.amcCredentialsSecret == oldSelf.spec.amcCredentialsSecret)'
+          fieldPath: .spec.amcCredentialsSecret
+          message: cannot be changed once the rollout has started
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.startedAt) || has(self.spec.canaries) == has(oldSelf.spec.canaries)
+            && (!has(self.spec.canaries) || self.spec.canaries == oldSelf.spec.canaries)'
+          fieldPath: .spec.canaries
+          message: cannot be changed once the rollout has started

@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from gpufleet.api.batch import Job
 from gpufleet.api.meta import Manifest, Object
 from gpufleet.api.names import GROUP
-from gpufleet.kube.client import Client, path_of
+from gpufleet.kube.client import Client, T, path_of
 from gpufleet.rollout.arguments import checked_boot_id
 
 # On a Job and its pod. The value names the feature that runs it.
@@ -63,10 +62,7 @@ def host_program(settings: JobSettings, action: str, boot_id: str, *options: str
     )
 
 
-def action_job(
-    name: str, namespace: str, node: str, program: Program, *, feature: str, owner: Object, deadline_seconds: int
-) -> Manifest:
-    labels = {ACTION_LABEL: feature, "app.kubernetes.io/name": "gpufleet", "app.kubernetes.io/component": "action"}
+def action_pod(node: str, program: Program) -> Manifest:
     container = {
         "name": "action",
         "securityContext": {"privileged": True, "runAsUser": 0},
@@ -84,6 +80,13 @@ def action_job(
         "terminationGracePeriodSeconds": program.grace_seconds,
         "containers": [container | program.container],
     }
+    return pod | program.pod
+
+
+def action_job(
+    name: str, namespace: str, node: str, program: Program, *, feature: str, owner: Object, deadline_seconds: int
+) -> Manifest:
+    labels = {ACTION_LABEL: feature, "app.kubernetes.io/name": "gpufleet", "app.kubernetes.io/component": "action"}
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",
@@ -98,14 +101,14 @@ def action_job(
             "backoffLimit": 0,
             "activeDeadlineSeconds": deadline_seconds,
             "ttlSecondsAfterFinished": KEEP_SECONDS,
-            "template": {"metadata": {"labels": labels}, "spec": pod | program.pod},
+            "template": {"metadata": {"labels": labels}, "spec": action_pod(node, program)},
         },
     }
 
 
-async def let_go(client: Client, job: Job) -> Job:
+async def let_go(client: Client, item: T) -> T:
     """Removes the finalizer. Unlike a merge patch, this cannot collide with the Job controller's writes."""
     patch = {"metadata": {"$deleteFromPrimitiveList/finalizers": [RECORD_FINALIZER]}}
-    path = path_of(Job.KIND, job.metadata.namespace, job.name)
+    path = path_of(item.KIND, item.metadata.namespace, item.name)
     stored = await client.request("PATCH", path, body=patch, content_type="application/strategic-merge-patch+json")
-    return msgspec.json.decode(stored, type=Job)
+    return msgspec.json.decode(stored, type=type(item))

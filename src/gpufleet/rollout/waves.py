@@ -33,6 +33,7 @@ class Pace:
     pause_seconds: int = 0
     # Stays after the canaries until this is switched off.
     hold_after_canary: bool = False
+    largest_wave: int | None = None
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,8 @@ def _pause(pace: Pace, now: datetime, since: datetime) -> Step | None:
 
 
 def _wave_size(pace: Pace, total: int) -> int:
-    return max(1, _share(pace.wave_size, total, round_up=True))
+    size = max(1, _share(pace.wave_size, total, round_up=True))
+    return min(size, pace.largest_wave or size)
 
 
 def _share(amount: int | str, total: int, *, round_up: bool) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gpufleet.lab.hardware import firmware
 from gpufleet.lab.hardware.state import State
 
 if TYPE_CHECKING:
@@ -20,10 +21,14 @@ _POLL_SECONDS = 0.1
 XPU_SMI_IMAGE = {
     "/usr/bin/xpu-smi": """#!/bin/sh
 for argument; do
-    case $argument in /update/*) test -s "$argument" || { echo "Error: no firmware in $argument"; exit 1; };; esac
+    case $argument in /update/*)
+        test -s "$argument" || { echo "Error: no firmware in $argument"; exit 1; }
+        argument=$(head -n 1 "$argument");;
+    esac
+    request="$request $argument"
 done
 exec 3<>/sys/lab/xpu-smi.out
-echo "$*" > /sys/lab/xpu-smi.in
+echo "$request" > /sys/lab/xpu-smi.in
 read -r code text <&3
 echo "$text"
 exit "$code"
@@ -47,6 +52,8 @@ def link_pipes(root: Path, sysfs: Path, state: State) -> None:
             places[card.pci] = f"kernel/debug/dri/{card.pci}/amdgpu_gpu_recover"
         if card.model.driver == "xe":
             places |= {name: f"lab/{name}" for name in ("xpu-smi.in", "xpu-smi.out")}
+            if card.on_bus:
+                firmware.show_card(sysfs, card)
     (root / _PIPES).mkdir(exist_ok=True)
     for name, place in places.items():
         with contextlib.suppress(FileExistsError):
@@ -104,6 +111,11 @@ def _recover_if_read(machine: "Machine", pci: str) -> None:
 
 def _xpu_smi(machine: "Machine", arguments: list[str], stop: threading.Event) -> str:
     """The exit status and a line of output. As with the real one, a reset that heals nothing exits 0."""
+
+    def wait() -> None:
+        while flash_pause(machine).exists() and not stop.wait(_POLL_SECONDS):
+            pass
+
     match arguments:
         case ["config", "-d", pci, "--reset"]:
             action = "sbr"
@@ -111,16 +123,16 @@ def _xpu_smi(machine: "Machine", arguments: list[str], stop: threading.Event) ->
             action = "slot"
         case ["amc", "--gpureset", "-d", pci, "-y"]:
             action = "amc"
-        case ["updatefw", "-d", pci, "-t", "FDO", "-f", _, "-y", "--force"]:
+        case ["updatefw", "-d", pci, "-t", "FDO", "-f", *_, "-y", "--force"]:
             action = "reflash"
         case _:
-            return "2 Error: unknown arguments"
+            return firmware.answer(machine, arguments, wait) or "2 Error: unknown arguments"
     if not any(card.pci == pci and card.model.driver == "xe" for card in machine.cards):
         return "1 Error: device not found"
     with machine.editing() as state:
         state.actions.append(f"{action} {pci}")
-    while action == "reflash" and flash_pause(machine).exists() and not stop.wait(_POLL_SECONDS):
-        pass
+    if action == "reflash":
+        wait()
     with machine.editing() as state:
         card = next(each for each in state.cards if each.pci == pci)
         card.heal("reset")

@@ -1,0 +1,36 @@
+"""What is checked before any node is touched."""
+
+from msgspec import Raw
+
+from gpufleet.api.errors import FleetError
+from gpufleet.api.firmware import GPUFirmwareUpdateSpec
+from gpufleet.api.meta import Kind, Object
+from gpufleet.firmware.script import CONTENT_DIRECTORY, INTEL_SCRIPT
+from gpufleet.kube.client import Client
+from gpufleet.oci.verify import WantedFile
+from gpufleet.rollout.images import ImageChecker
+
+
+class _Secret(Object, kw_only=True):
+    """Only its keys are looked at."""
+
+    KIND = Kind("v1", "Secret", "secrets")
+    data: dict[str, Raw] = {}
+
+
+async def pinned_images(checker: ImageChecker, spec: GPUFirmwareUpdateSpec) -> tuple[str, str]:
+    """The content's image and the updater's, by digest."""
+    checksums = {} if spec.updater.command else {INTEL_SCRIPT: ""}
+    checksums |= {each.name: each.checksum for each in spec.content.files}
+    files = tuple(WantedFile(f"{CONTENT_DIRECTORY}/{name}", sha256) for name, sha256 in checksums.items())
+    secrets = (spec.pull_secret,) if spec.pull_secret else ()
+    return (
+        await checker.verify(spec.content.image, files, pull_secrets=secrets, access=spec.registry),
+        await checker.verify(spec.updater.image, pull_secrets=secrets, access=spec.registry),
+    )
+
+
+async def check_credentials(client: Client, namespace: str, name: str) -> None:
+    secret = await client.get(_Secret, name, namespace)
+    if not (secret and {"username", "password"} <= secret.data.keys()):
+        raise FleetError(f"there is no Secret {namespace}/{name} with the keys username and password")
