@@ -5,9 +5,10 @@ the pod, which only one writer can do, and from then on the job is only ever loo
 """
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from http import HTTPStatus
+from typing import Any
 
 from gpufleet.api.errors import InputError
 from gpufleet.api.meta import Manifest
@@ -28,6 +29,7 @@ MISSING_SECONDS = 300
 # A ReplicaSet replaces a failed pod at once, and would make thousands.
 REPLACEMENT_SECONDS = 30
 CREATE_SECONDS = 120
+STOPPING_SECONDS = 8
 IN_DOUBT = "SubmissionInDoubt"
 _FINAL = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, protocol.REFUSED)
 
@@ -85,7 +87,7 @@ class Submission:
             return await self._refuse(pod, "Unsupported", str(error))
         if not (latest := pods.get(pod.uid)) or latest.deleting:
             return None
-        return await (self._create(pod, request) if extended else self._create_once(pod, request))
+        return await (self._create(pod, request) if extended else _seen_through(self._create_once(pod, request)))
 
     async def _wait_for(self, pod: BoundPod, what: str) -> float | None:
         waited = (now() - (pod.status.start_time or now())).total_seconds()
@@ -151,6 +153,16 @@ class Submission:
         if pod.spec.restart_policy != "Never":
             note = f"restartPolicy is {pod.spec.restart_policy}, but a container that ends here is not started again"
             await record_event(pods.client, pod, "NoRestarts", note)
+
+
+async def _seen_through(work: Coroutine[Any, Any, float | None]) -> float | None:
+    """A stop between the intent and the create would cost the pod its only try."""
+    task = asyncio.create_task(work)
+    try:
+        return await asyncio.shield(task)
+    finally:
+        await asyncio.wait([task], timeout=STOPPING_SECONDS)
+        task.cancel()
 
 
 def _is_plugins_answer(error: SiteError) -> bool:

@@ -1,0 +1,98 @@
+"""Logs and stats, through an API server that verifies the kubelet's certificate."""
+
+import ssl
+
+import aiohttp
+import pytest
+
+from gpufleet.lab.control_plane import ControlPlane
+from tests.offload.kubelet.rig import condition
+from tests.offload.kubelet.standin import RUNNING
+
+
+@pytest.fixture(scope="module")
+def control_plane(tmp_path_factory):
+    """With the controller manager, which signs certificates."""
+    with ControlPlane(tmp_path_factory.mktemp("signing"), inert=True) as plane:
+        yield plane
+
+
+async def running_pod(rig):
+    pod = await rig.submitted(await rig.pod("talker"))
+    assert "waiting to start" in (await rig.logs("talker")).stderr
+    rig.site.set_state(pod["metadata"]["uid"], RUNNING)
+    return await rig.reaches(pod, "Running")
+
+
+async def signed(rig):
+    node = await rig.node_is("False", "KubeletCertificateReady", "CSRNotApproved")
+    rig.kubectl(*condition(node, "KubeletCertificateReady")["message"].partition("run: kubectl")[2].split())
+    await rig.node_is("True", "KubeletCertificateReady", "Signed")
+
+
+async def test_case_21_logs_work_once_the_request_that_the_node_shows_is_approved(rig, site, client):
+    await rig.start()
+    await rig.submitted(await rig.pod("early"))
+    assert "unknown authority" in (await rig.logs("early")).stderr
+    await signed(rig)
+    pod = await running_pod(rig)
+    expected = {
+        (): "one\ntwo\nthree\n",
+        ("--tail=2",): "two\nthree\n",
+        ("--tail=0",): "",
+        ("--tail=2", "--limit-bytes=5"): "two\nt",
+        ("--since=90s", "--timestamps"): "one\ntwo\nthree\n",
+    }
+    assert {flags: (await rig.logs("talker", *flags)).stdout for flags in expected} == expected
+    assert site.bodies("/getLogs")[-1]["Opts"].items() >= {"SinceSeconds": 90, "Timestamps": True}.items()
+    assert "no previous run" in (await rig.logs("talker", "--previous")).stderr
+
+    await site.log.put(b"four\n")
+    async with client.stream("GET", f"{rig.path(pod)}/log", {"follow": "true", "tailLines": "0"}) as response:
+        assert await response.content.readline() == b"four\n"
+        for line in (b"five\n", b""):
+            await site.log.put(line)
+        assert await response.content.read() == b"five\n"
+
+
+async def test_only_callers_with_the_right_get_stats_and_those_are_the_sites(rig, site):
+    site.extended = True
+    serving = rig.plane.authority.issue(rig.node, rig.node, hosts=["127.0.0.1"])
+    await rig.start(KubeletCertFile=str(serving.certificate), KubeletKeyFile=str(serving.key))
+    pod = await running_pod(rig)
+    rig.kubectl("create", "clusterrole", rig.node, "--verb=get", "--resource=nodes/stats")
+    rig.kubectl(
+        "create",
+        "clusterrolebinding",
+        rig.node,
+        f"--clusterrole={rig.node}",
+        "--group=watchers",
+        f"--serviceaccount={rig.namespace}:default",
+    )
+
+    async def get(path, token=None, identity=None):
+        tls = ssl.create_default_context(cafile=rig.plane.ca_file)
+        if identity:
+            tls.load_cert_chain(identity.certificate, identity.key)
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        url = f"https://127.0.0.1:{rig.port}{path}"
+        async with aiohttp.ClientSession() as session, session.get(url, ssl=tls, headers=headers) as response:
+            return await response.json() if response.ok else response.status
+
+    summary, log = "/stats/summary", f"/containerLogs/{rig.namespace}/talker/main"
+    token = rig.kubectl("create", "token", "default").stdout
+    watcher = rig.plane.authority.issue("watcher", "someone", group="watchers")
+    assert [await get(summary), await get(log), await get(summary, "wrong")] == [401] * 3
+    assert [await get(summary, rig.token), await get(log, token), await get("/pods", identity=watcher)] == [403] * 3
+    assert await get(summary, token) == {"node": {"nodeName": rig.node}, "pods": []}
+    measured = {"name": "main", "time": "2026-01-01T00:00:00Z", "memoryBytes": 4096}
+    site.usage = [{"uid": pod["metadata"]["uid"], "containers": [measured]}, {"uid": "other", "containers": [measured]}]
+    (stats,) = (await get(summary, identity=watcher))["pods"]
+    assert (stats["podRef"]["name"], stats["memory"]["workingSetBytes"], "cpu" in stats) == ("talker", 4096, False)
+
+
+async def test_a_self_signed_certificate_asks_nothing_of_the_cluster(rig):
+    await rig.start(DisableCSR=True)
+    await rig.node_is("True", "KubeletCertificateReady", "SelfSigned")
+    assert "BEGIN CERTIFICATE" in ssl.get_server_certificate(("127.0.0.1", rig.port))
+    assert rig.node not in rig.kubectl("get", "csr").stdout
