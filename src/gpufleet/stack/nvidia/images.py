@@ -5,13 +5,15 @@ from typing import NamedTuple
 from gpufleet.api.stack.component import Component
 from gpufleet.stack.pods import image_of
 
+REGISTRY = "nvcr.io/nvidia"
+
 
 class Image(NamedTuple):
     path: str
     version: str
 
     def of(self, component: Component, suffix: str = "") -> str:
-        return image_of(component, f"nvcr.io/nvidia/{self.path}", self.version, suffix)
+        return image_of(component, f"{REGISTRY}/{self.path}", self.version, suffix)
 
 
 DRIVER = Image("driver", "595.91.07")

@@ -11,11 +11,11 @@ from gpufleet.stack.objects import account, rule
 _NAME = "nvidia-vgpu-device-manager"
 OPERAND = Operand("vgpu-device-manager", _NAME, {"app": _NAME})
 # Its image has no layouts, and they cannot be found from the hardware. NVIDIA publishes a ConfigMap of this name.
-_NVIDIAS_LAYOUTS = "default-vgpu-devices-config"
+NVIDIAS_LAYOUTS = "default-vgpu-devices-config"
 _FILE = "/vgpu-config/config.yaml"
 _NEED_LAYOUTS = (
     f"[ -f {_FILE} ] || {{ echo 'No vGPU layouts: set nvidia.sandbox.vgpuDeviceManager.config, or create the "
-    f"ConfigMap {_NVIDIAS_LAYOUTS} with the key config.yaml' | tee /dev/termination-log; exit 1; }}"
+    f"ConfigMap {NVIDIAS_LAYOUTS} with the key config.yaml' | tee /dev/termination-log; exit 1; }}"
 )
 
 
@@ -24,7 +24,7 @@ def manifests(setup: Setup) -> list[Manifest]:
     if not wanted(manager):
         return []
     given = manager.config if manager.config and mounts.has_files(manager.config) else None
-    layouts = mounts.files(setup, "nvidia-vgpu-layouts", given or Files(_NVIDIAS_LAYOUTS), "/vgpu-config")
+    layouts = mounts.files(setup, "nvidia-vgpu-layouts", given or Files(NVIDIAS_LAYOUTS), "/vgpu-config")
     if not given:
         layouts.volume["configMap"]["optional"] = True
     loaded = f"{scripts.passed('vgpu-manager-ready')} || {scripts.passed('host-vgpu-manager-ready')}"
