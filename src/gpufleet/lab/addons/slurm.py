@@ -10,7 +10,7 @@ from gpufleet.lab import programs, release
 from gpufleet.lab.api_reader import ApiReader, is_ready
 from gpufleet.lab.layout import Layout
 from gpufleet.lab.options import LabOptions
-from gpufleet.lab.processes import clean_environment, reserve_port
+from gpufleet.lab.processes import clean_environment
 from gpufleet.lab.slurm import cluster
 from gpufleet.lab.slurm.site import Site
 
@@ -45,10 +45,7 @@ def values(layout: Layout, options: LabOptions) -> dict[str, Any]:
         "InterlinkPort": str(settings["InterlinkPort"]),
         "VKTokenFile": "/etc/gpufleet/site/token",
     }
-    chosen: dict[str, Any] = {"namespaces": NAMESPACES, "secret": SECRET, "config": config}
-    if options.simulated:  # pods share the host's ports
-        with reserve_port() as first, reserve_port() as second:
-            chosen |= {"port": first.getsockname()[1], "probePort": second.getsockname()[1]}
+    chosen = {"namespaces": NAMESPACES, "secret": SECRET, "config": config, "approveCertificate": True}
     return {"offload": {"sites": {NODE: chosen}}}
 
 
@@ -56,7 +53,10 @@ def obstacles(layout: Layout, api: ApiReader) -> list[str]:
     nodes = api.items(f"/api/v1/nodes?fieldSelector=metadata.name={NODE}")
     taints = {taint["key"] for node in nodes for taint in node["spec"].get("taints", [])}
     takes_pods = any(map(is_ready, nodes)) and "node.kubernetes.io/not-ready" not in taints
-    return [] if takes_pods else [f"the virtual node {NODE} is not Ready"]
+    if not takes_pods:
+        return [f"the virtual node {NODE} is not Ready"]
+    conditions = {each["type"]: each["status"] for each in nodes[0]["status"]["conditions"]}
+    return [] if conditions.get("KubeletCertificateReady") == "True" else [f"{NODE} has no certificate for its logs"]
 
 
 def _slurm(layout: Layout) -> cluster.Slurm:
