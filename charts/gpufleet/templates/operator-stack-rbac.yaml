@@ -38,6 +38,10 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: {{ $manage }}}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [get, list, watch, create, update, delete]}
+  - apiGroups: [resource.nvidia.com]
+    resources: [computedomains, computedomains/status]
+    verbs: [get, list, watch, update, patch]
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
   {{- end }}
@@ -61,12 +65,13 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [namespaces], resourceNames: [{{ quote .Release.Namespace }}], verbs: [patch]}
   - {apiGroups: [""], resources: [pods, configmaps, serviceaccounts, services], verbs: {{ $manage }}}
-  - {apiGroups: [apps], resources: [daemonsets], verbs: {{ $manage }}}
+  - {apiGroups: [apps], resources: [daemonsets, deployments], verbs: {{ $manage }}}
   - {apiGroups: [rbac.authorization.k8s.io], resources: [roles, rolebindings], verbs: {{ $manage }}}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: {{ $manage }}}
   - {apiGroups: [monitoring.coreos.com], resources: [servicemonitors, prometheusrules], verbs: {{ $manage }}}
   - {apiGroups: [kmm.sigs.x-k8s.io], resources: [modules], verbs: {{ $manage }}}
   - {apiGroups: [nfd.k8s-sigs.io], resources: [nodefeatures], verbs: {{ $manage }}}
+  - {apiGroups: [resource.nvidia.com], resources: [computedomaincliques], verbs: {{ $manage }}}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from gpufleet.api.core import Pod
 from gpufleet.api.nodehold import Blocker, NodeHold, Scope
 from gpufleet.api.resource import HELD
+from gpufleet.api.stack.labels import STACK
 from gpufleet.holds import operands
 from gpufleet.holds.scope import NodeView
 from gpufleet.usage.users import Usage, find_usage, is_pinned
@@ -41,10 +42,8 @@ def plan_drain(hold: NodeHold, scope: Scope, view: NodeView) -> Drain:
             (plugins if last else leaving).append((pod, use or "runs on the node"))
     for pod, use in leaving:
         _remove(pod, use, view, drain)
-    # A monitor may have a claim of its own.
-    monitors = (pod for pod in view.occupants.pods if is_pinned(pod) and operands.is_monitor(operands.switch_of(pod)))
     stuck = any(each.reason == "CannotEvict" for each in drain.blockers)
-    users_remain = leaving or usage.claims or stuck or any(pod.spec.resource_claims for pod in monitors)
+    users_remain = leaving or usage.claims or stuck or any(map(_stops_first, view.occupants.pods))
     for pod, use in plugins:
         if users_remain:
             drain.evicts |= not is_pinned(pod)
@@ -57,17 +56,24 @@ def plan_drain(hold: NodeHold, scope: Scope, view: NodeView) -> Drain:
     return drain
 
 
+def _stops_first(pod: Pod) -> bool:
+    """A stack's operand that has a claim of its own. It could not end after its DRA driver."""
+    return is_pinned(pod) and STACK in pod.metadata.labels and bool(operands.switch_of(pod) and pod.spec.resource_claims)
+
+
 def _must_leave(pod: Pod, use: str, hold: NodeHold, scope: Scope, view: NodeView, drain: Drain) -> bool:
     """Whether the drain is to remove the pod. One that it must wait for but cannot remove is named in `drain`."""
     tolerates = any(each.tolerates(HELD) for each in pod.spec.tolerations)
     if is_pinned(pod):
         switch = operands.switch_of(pod)
-        if operands.is_monitor(switch):
+        if operands.is_monitor(switch) or _stops_first(pod):
+            drain.pause_now |= {switch} & operands.switches(view.node, operands.RUNNING)
             drain.wait_for(pod, "Pausing", f"its DaemonSet removes it, as the node label {switch} is paused")
-        elif use and not switch:
+            return False
+        if use and not switch:
             drain.wait_for(pod, "CannotEvict", f"it {use}, and would return if evicted: take it off this node")
         # The driver's own daemons are for the hold's owner to stop.
-        return bool(use and switch) and not (operands.is_monitor(switch) or operands.is_driver(pod))
+        return bool(use and switch) and not operands.is_driver(pod)
     if tolerates and pod.metadata.namespace == view.namespace:
         # The operator, and the Jobs that holds are made for. One may be flashing under a hold that has been deleted.
         if any(owner.kind == "Job" for owner in pod.metadata.owner_references):

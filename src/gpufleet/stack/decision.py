@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from gpufleet.api.stack.labels import driver_label
 from gpufleet.stack import links, move
-from gpufleet.stack.labelling import Marks, leaving_patch, member_patch, monitors_patch
+from gpufleet.stack.labelling import Marks, leaving_patch, member_patch, claimants_patch
 from gpufleet.stack.links import Problem
 from gpufleet.stack.membership import Standing
 from gpufleet.stack.record import Outcome
@@ -93,5 +93,5 @@ def _leave(view: NodeView, given: Circumstances) -> Step:
     if users:
         return Step(waiting=Problem("leaving", f"its operands stay until {users[0]} is done with the GPUs"), poll=True)
     if claiming := [pod for pod in view.pods if pod.spec.resource_claims]:
-        return Step(patch=monitors_patch(view), waiting=Problem("leaving", f"pod {claiming[0].name} has to end first"))
+        return Step(patch=claimants_patch(view), waiting=Problem("leaving", f"pod {claiming[0].name} has to end first"))
     return Step(patch=leaving_patch(view))

@@ -64,9 +64,10 @@ def member_patch(view: NodeView, marks: Marks) -> Manifest:
     return patch
 
 
-def monitors_patch(view: NodeView) -> Manifest:
-    """Stops the monitors. One that has a claim cannot end after its DRA driver has."""
-    return _patch(view.node, dict.fromkeys(key for key in _switches(view) if key.startswith(names.MONITOR_SWITCH)), {})
+def claimants_patch(view: NodeView) -> Manifest:
+    """Stops the operands that have claims, as they could not end after their DRA driver."""
+    keys = {key for pod in view.pods if pod.spec.resource_claims for key in pod.spec.node_selector}
+    return _patch(view.node, dict.fromkeys(keys & _switches(view)), {})
 
 
 def leaving_patch(view: NodeView) -> Manifest:

@@ -12,6 +12,7 @@ from gpufleet.api.stack.resource import GPUStack, NodeExpression
 from gpufleet.stack.catalogue import vendor_stack
 from gpufleet.stack.pods import revision_of
 from gpufleet.stack.record import record_of
+from gpufleet.usage.cards import is_virtual
 
 # Labels in these domains are written by discovery daemons, and may go away while one restarts.
 _DISCOVERED = ("feature.node.kubernetes.io", "nvidia.com", "intel.com", "amd.com")
@@ -45,7 +46,7 @@ def selector_digest(stack: GPUStack) -> str:
 def selects(stack: GPUStack, node: Node, *, matched_before: bool = False) -> bool:
     labels = node.metadata.labels
     equalities = (NodeExpression(key, "In", (value,)) for key, value in stack.spec.node_selector.items())
-    return all(
+    return not is_virtual(node) and all(
         _holds(each, labels) or (matched_before and each.key not in labels and _is_discovered(each.key))
         for each in (*equalities, *stack.spec.node_expressions)
     )

@@ -65,6 +65,8 @@ def _scc(site: Site, name: str, constraints: Manifest) -> Manifest:
         **{f"allow{each}": True for each in (*allowed, "PrivilegeEscalation")},
         **{each: {"type": "RunAsAny"} for each in ("runAsUser", "seLinuxContext", "fsGroup", "supplementalGroups")},
         **{each: ["*"] for each in ("allowedCapabilities", "seccompProfiles", "volumes")},
+        **{each: [] for each in ("defaultAddCapabilities", "requiredDropCapabilities")},
+        "priority": 0,
         "readOnlyRootFilesystem": False,
         "users": [f"system:serviceaccount:{site.namespace}:{name}"],
     }

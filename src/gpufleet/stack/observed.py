@@ -1,6 +1,6 @@
 """Slim types for what a stack has made. A large fleet has tens of thousands of operand pods."""
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import msgspec
@@ -30,16 +30,19 @@ class _PodMetadata(_Slim):
     labels: _PodLabels = field(default_factory=_PodLabels)
 
 
-class _Allocators(_Slim):
-    nvidia: str = field(default="", name=labels.allocator_label(Vendor.NVIDIA))
-    intel: str = field(default="", name=labels.allocator_label(Vendor.INTEL))
-    amd: str = field(default="", name=labels.allocator_label(Vendor.AMD))
-
-
 class _PodSpec(_Slim):
     node_name: str = ""
-    node_selector: _Allocators = field(default_factory=_Allocators)
+    node_selector: dict[str, str] = {}
     resource_claims: tuple[_Slim, ...] = ()
+
+    def __post_init__(self) -> None:
+        """The pods of one DaemonSet share one copy."""
+        self.node_selector = _shared(tuple(self.node_selector.items()))
+
+
+@lru_cache(maxsize=1024)
+def _shared(items: tuple[tuple[str, str], ...]) -> dict[str, str]:
+    return dict(items)
 
 
 class _Waiting(_Slim):
@@ -91,7 +94,7 @@ class OperandPod(Object, kw_only=True):
     def allocator(self) -> str:
         """The allocator for which alone it runs, if any."""
         selector = self.spec.node_selector
-        return selector.nvidia or selector.intel or selector.amd
+        return next((selector[key] for key in map(labels.allocator_label, Vendor) if key in selector), "")
 
     @property
     def trouble(self) -> str:

@@ -95,8 +95,9 @@ def render_all(stacks: Sequence[GPUStack], nodes: Sequence[Node], namespace: str
 
 
 def _images_of(objects: Sequence[Manifest]) -> set[str]:
-    """Those of pods, and those that operands are told to start."""
+    """Those of pods, those that operands are told to start, and those that KMM builds from."""
     workloads = [each for each in objects if each["kind"] == "DaemonSet"]
-    variables = (each for listed in values_at(workloads, "env") for each in listed)
+    lists = (*values_at(workloads, "env"), *values_at(objects, "buildArgs"))
+    variables = (each for listed in lists for each in listed)
     named = (each.get("value") for each in variables if each["name"].endswith(("_IMAGE", "IMAGE_NAME")))
     return {image for image in (*values_at(workloads, "image"), *named) if isinstance(image, str) and image}

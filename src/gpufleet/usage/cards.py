@@ -63,4 +63,11 @@ def _names(device: VendorDevice) -> set[str]:
 
 def has_device_plugin(node: Node) -> bool:
     """Whether the kubelet counts GPUs of its own. Once a plugin has gone, its resource stays behind at 0."""
-    return any(is_gpu_resource(name) and count != "0" for name, count in node.status.capacity.items())
+    counted = any(is_gpu_resource(name) and count != "0" for name, count in node.status.capacity.items())
+    return counted and not is_virtual(node)
+
+
+def is_virtual(node: Node) -> bool:
+    """A virtual kubelet's GPUs are in another place."""
+    labels = node.metadata.labels
+    return "virtual-node.interlink/type" in labels or labels.get("type") == "virtual-kubelet"

@@ -41,13 +41,7 @@ class Machine:
         """Makes `path` run `main(machine, arguments)` of a module in `standins`."""
         program = self.root / path
         program.parent.mkdir(parents=True, exist_ok=True)
-        program.write_text(
-            "#!/usr/bin/env python3\n"
-            "import pathlib, sys\n"
-            "from gpufleet.lab.hardware.machine import Machine\n"
-            f"from gpufleet.lab.hardware.standins.{module} import main\n"
-            f"sys.exit(main(Machine(pathlib.Path(__file__).absolute().parents[{path.count('/')}]), sys.argv[1:]))\n"
-        )
+        program.write_text(program_text(path, module))
         program.chmod(0o755)
 
     @property
@@ -99,6 +93,16 @@ class Machine:
 
     def _log_fault(self, card: Card, kind: str) -> None:
         self.kernel_log.append(FAULTS[kind].kernel_line.format(pci=card.pci, slot=card.pci.removesuffix(".0")))
+
+
+def program_text(path: str, module: str) -> str:
+    return (
+        "#!/usr/bin/env python3\n"
+        "import pathlib, sys\n"
+        "from gpufleet.lab.hardware.machine import Machine\n"
+        f"from gpufleet.lab.hardware.standins.{module} import main\n"
+        f"sys.exit(main(Machine(pathlib.Path(__file__).absolute().parents[{path.count('/')}]), sys.argv[1:]))\n"
+    )
 
 
 def _new_card(node: str, index: int, model: str) -> Card:

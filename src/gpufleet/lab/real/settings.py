@@ -20,7 +20,7 @@ def write_etc(etc: Path, name: str, number: int, control_plane: ControlPlane, re
         "resolv.conf": "nameserver 127.0.0.1\n",
         "protocols": "icmp 1 ICMP\ntcp 6 TCP\nudp 17 UDP\nsctp 132 SCTP\n",
         "machine-id": f"{number:032x}\n",
-        "os-release": 'ID=gpufleet-lab\nPRETTY_NAME="gpufleet lab"\n',
+        "os-release": 'ID=ubuntu\nVERSION_ID="24.04"\nPRETTY_NAME="Ubuntu 24.04 (a stand-in: gpufleet lab)"\n',
         "cni/net.d/10-lab.conflist": json.dumps(_pod_network(number)),
         "containerd/config.toml": _containerd(),
         # Whatever registry an image names, the lab's own is asked.
@@ -80,6 +80,9 @@ enable_cdi = true
 cdi_spec_dirs = ["/var/run/cdi"]
 cni.bin_dir = {json.dumps(str(programs.cni_plugins()))}
 registry.config_path = "/etc/containerd/certs.d"
+containerd.runtimes.runc.runtime_type = "io.containerd.runc.v2"
+# As NVIDIA's toolkit would add it. Here it is plain runc.
+containerd.runtimes.nvidia.runtime_type = "io.containerd.runc.v2"
 """
 
 
