@@ -1,5 +1,243 @@
 """The commands that ask the hub."""
 
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
+from gpufleet.api.errors import FleetError, InputError
+from gpufleet.cli.output import Format, Output, print_table, printable, report
+
+if TYPE_CHECKING:
+    from gpufleet.hub.client import HubClient
+    from gpufleet.hub.dispatch.types import Instance
+
 commands = typer.Typer()
+
+MAX_FILE_BYTES = 1 << 20
+_LOCAL_HUB = "http://127.0.0.1:8470"
+_ENDED = ("Completed", "Failed", "Terminated")
+
+Hub = Annotated[str, typer.Option(envvar="GPUFLEET_HUB", help="The hub's address.")]
+TokenFile = Annotated[Path | None, typer.Option(help="A file that holds your token. Default: $GPUFLEET_TOKEN.")]
+HubCa = Annotated[Path | None, typer.Option(envvar="GPUFLEET_HUB_CA", help="The CA of the hub's certificate.")]
+Timeout = Annotated[str | None, typer.Option(help="The longest to --wait, such as 10m. Default: no limit.")]
+
+
+@commands.command()
+def run(
+    image: Annotated[str | None, typer.Argument(help="The container image.")] = None,
+    args: Annotated[list[str] | None, typer.Argument(help="Its arguments. Put -- before them.")] = None,
+    file: Annotated[Path | None, typer.Option("--file", "-f", help="A request as YAML. Flags override it.")] = None,
+    task: Annotated[bool, typer.Option("--task", help="Run once, not until terminated.")] = False,
+    name: Annotated[str | None, typer.Option(help="A name to know it by.")] = None,
+    count: Annotated[int | None, typer.Option("--count", "-n", help="Instances. Default: 1.")] = None,
+    gpu: Annotated[str | None, typer.Option(help="A GPU's name, such as H100. Default: any.")] = None,
+    gpus: Annotated[int | None, typer.Option(help="GPUs for an instance on each node. Default: 1.")] = None,
+    nodes: Annotated[int | None, typer.Option(help="Nodes for an instance of a chart. Default: 1.")] = None,
+    instance_type: Annotated[str | None, typer.Option(help="In place of --gpus and --nodes.")] = None,
+    region: Annotated[list[str] | None, typer.Option(help="Only in one of these regions.")] = None,
+    cluster: Annotated[list[str] | None, typer.Option(help="Only on one of these clusters.")] = None,
+    attribute: Annotated[list[str] | None, typer.Option(help="Only on a cluster with all of these.")] = None,
+    env: Annotated[
+        list[str] | None, typer.Option("--env", "-e", help="NAME=VALUE, or NAME for its value here.")
+    ] = None,
+    port: Annotated[int | None, typer.Option(help="A function is running once it listens here.")] = None,
+    health_path: Annotated[str | None, typer.Option(help="And once it answers 200 at this path.")] = None,
+    chart: Annotated[str | None, typer.Option(help="A Helm chart's address, in place of an image.")] = None,
+    values: Annotated[Path | None, typer.Option(help="A file of the chart's values.")] = None,
+    registry_auth: Annotated[Path | None, typer.Option(help="A Docker config.json with pull credentials.")] = None,
+    max_runtime: Annotated[str | None, typer.Option(help="The longest that a task runs, such as 2h.")] = None,
+    max_queued: Annotated[str | None, typer.Option(help="The longest to wait for room.")] = None,
+    key: Annotated[str | None, typer.Option(help="Repeating the command with this key runs nothing new.")] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Until a function runs, or a task has ended.")] = False,
+    timeout: Timeout = None,
+    hub: Hub = _LOCAL_HUB,
+    token_file: TokenFile = None,
+    hub_ca: HubCa = None,
+    output: Output = Format.TABLE,
+) -> None:
+    """Ask the hub for GPU instances, on whichever clusters fit them."""
+    from gpufleet.hub.dispatch import submission_files as files
+
+    patience = None if timeout is None else parse_duration(timeout, "--timeout")
+    needs: dict[str, object] = {"gpu": gpu, "gpus": gpus, "nodes": nodes, "instanceType": instance_type}
+    needs |= {"regions": region, "clusters": cluster, "attributes": attribute}
+    flags = {
+        "kind": "task" if task else None,
+        "name": name,
+        "count": count,
+        "needs": needs,
+        "image": image,
+        "args": args,
+        "env": dict(map(_variable, env or ())),
+        "port": port,
+        "healthPath": health_path,
+        "chart": chart,
+        "values": files.chart_values(read_text(values), str(values)) if values else None,
+        "registryCredentials": files.credentials(read_text(registry_auth), str(registry_auth))
+        if registry_auth
+        else None,
+        "maxRuntimeSeconds": None if max_runtime is None else parse_duration(max_runtime, "--max-runtime"),
+        "maxQueuedSeconds": None if max_queued is None else parse_duration(max_queued, "--max-queued"),
+    }
+    submission = files.submission(read_text(file) if file else None, str(file or "the request"), flags)
+    client = _client(hub, token_file, hub_ca)
+    request = client.submit(submission, key)
+    if wait:
+        print(f"Waiting for request {request.id}", file=sys.stderr)
+        settled = _ENDED if request.kind == "task" else (*_ENDED, "Running")
+        _wait(lambda: client.request(request.id).instances, settled, patience)
+        request = client.request(request.id)
+    report(request, output, lambda: _print_instances(request.instances))
+    if bad := [each for each in request.instances if wait and each.state in ("Failed", "Terminated")]:
+        raise FleetError(f"{bad[0].id} is {bad[0].state}: {bad[0].reason or 'on request'}\n{bad[0].log}")
+
+
+@commands.command()
+def instances(
+    request: Annotated[str, typer.Argument(help="Only this request's, ended or not.")] = "",
+    cluster: Annotated[str, typer.Option(help="Only those on this cluster.")] = "",
+    ended: Annotated[bool, typer.Option("--all", "-a", help="Also those that have ended.")] = False,
+    hub: Hub = _LOCAL_HUB,
+    token_file: TokenFile = None,
+    hub_ca: HubCa = None,
+    output: Output = Format.TABLE,
+) -> None:
+    """List the hub's instances, and why they wait or ended."""
+    client = _client(hub, token_file, hub_ca)
+    found = list(client.instances(request=request, cluster=cluster, ended=ended or bool(request)))
+    report({"instances": found}, output, lambda: _print_instances(found))
+
+
+@commands.command()
+def terminate(
+    ids: Annotated[list[str], typer.Argument(metavar="ID...", help="Requests or instances.")],
+    wait: Annotated[bool, typer.Option("--wait", help="Until they are gone.")] = False,
+    timeout: Timeout = None,
+    hub: Hub = _LOCAL_HUB,
+    token_file: TokenFile = None,
+    hub_ca: HubCa = None,
+    output: Output = Format.TABLE,
+) -> None:
+    """End instances, or all instances of requests."""
+    patience = None if timeout is None else parse_duration(timeout, "--timeout")
+    client = _client(hub, token_file, hub_ca)
+    found: list[Instance] = []
+    problems = []
+    for each in ids:
+        try:
+            found += client.terminate(each)
+        except InputError as error:
+            problems.append(str(error))
+    if wait:
+        asked, requests = {each.id for each in found}, dict.fromkeys(each.request for each in found)
+
+        def current() -> list["Instance"]:
+            return [each for name in requests for each in client.request(name).instances if each.id in asked]
+
+        _wait(current, _ENDED, patience)
+        found = current()
+    if found:
+        report({"instances": found}, output, lambda: _print_instances(found))
+    if problems:
+        raise InputError("\n".join(problems))
+
+
+@commands.command()
+def clusters(
+    hub: Hub = _LOCAL_HUB, token_file: TokenFile = None, hub_ca: HubCa = None, output: Output = Format.TABLE
+) -> None:
+    """List the hub's clusters and their free GPUs."""
+    found = _client(hub, token_file, hub_ca).clusters()
+    rows: list[tuple[object, ...]] = []
+    for each in found.clusters:
+        counts = [(gpu.name, gpu.capacity, gpu.reserved, gpu.free, gpu.most_free_on_a_node) for gpu in each.gpus]
+        for row in counts or [(None,) * 5]:
+            cells = ("-" if cell is None else cell for cell in row)
+            rows.append((each.name, each.state, each.region or "-", *cells, ",".join(each.attributes)))
+    headers = ("CLUSTER", "STATE", "REGION", "GPU", "TOTAL", "RESERVED", "FREE", "ON ONE NODE", "ATTRIBUTES")
+    report(found, output, lambda: print_table(headers, rows))
+
+
+def parse_duration(text: str, flag: str) -> int:
+    units = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+    if re.fullmatch(r"([0-9]{1,6}[dhms]){1,4}", text) and (
+        seconds := sum(int(number) * units[unit] for number, unit in re.findall(r"(\d+)(\D)", text))
+    ):
+        return seconds
+    raise InputError(f"{flag} takes a time such as 90s, 15m, 1h30m or 7d, not {text!r}")
+
+
+def read_text(file: Path) -> str:
+    """UTF-8 or, as PowerShell saves it, UTF-16. `-` is standard input."""
+    try:
+        with os.fdopen(os.dup(0), "rb") if str(file) == "-" else file.open("rb") as stream:
+            data = stream.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise InputError(f"{file} is larger than {MAX_FILE_BYTES >> 20} MiB")
+        return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{file} is not UTF-8 text") from None
+
+
+def _client(url: str, token_file: Path | None, ca_file: Path | None) -> "HubClient":
+    from gpufleet.hub.client import HubClient
+
+    token = (read_text(token_file) if token_file else os.environ.get("GPUFLEET_TOKEN", "")).strip()
+    if not token:
+        raise InputError("set GPUFLEET_TOKEN or --token-file. `gpufleet hub token create NAME` makes a token.")
+    return HubClient(url, token, ca_file)
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals and name not in os.environ:
+        raise InputError(f"--env {name}: give NAME=VALUE, or a variable that is set here")
+    return name, value if equals else os.environ[name]
+
+
+def _wait(current: Callable[[], Sequence["Instance"]], settled: Sequence[str], patience: int | None) -> None:
+    """Outlasts a restart of the hub."""
+    from gpufleet.hub.client import UnreachableError
+
+    started, said = time.monotonic(), ""
+    while True:
+        try:
+            behind = [each for each in current() if each.state not in settled]
+            if not behind:
+                return
+            news = f"{behind[0].id} is {behind[0].state}: {behind[0].reason}".removesuffix(": ")
+        except UnreachableError as error:
+            news = str(error)
+        waited = time.monotonic() - started
+        if patience is not None and waited > patience:
+            raise FleetError(f"stopped waiting after {patience} s, and changed nothing. {news}")
+        if news != said:
+            print(printable(said := news), file=sys.stderr)
+        time.sleep(min(0.1 + waited / 20, 2))
+
+
+def _print_instances(found: Sequence["Instance"]) -> None:
+    print_table(
+        ("INSTANCE", "REQUEST", "NAME", "STATE", "CLUSTER", "TYPE", "REASON"),
+        [
+            (
+                each.id,
+                each.request,
+                each.name or "-",
+                each.state,
+                each.cluster or "-",
+                each.instance_type or "-",
+                each.reason,
+            )
+            for each in found
+        ],
+    )

@@ -14,7 +14,7 @@ from gpufleet.lab.programs import conda, debian
 
 
 def nats_program() -> Path:
-    return debian.packages("nats", ["nats-server"]) / "usr/sbin/nats-server"
+    return debian.packages("nats-server", [], recent=["nats-server"]) / "usr/sbin/nats-server"
 
 
 def listens(port: int) -> bool:

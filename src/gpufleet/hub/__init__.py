@@ -1,0 +1,1 @@
+"""The hub: a server, a database and tokens, and the features that are served with them."""

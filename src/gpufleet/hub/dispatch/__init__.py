@@ -1,0 +1,1 @@
+"""Places requests for GPU instances on clusters, and follows them to their end."""

@@ -1,0 +1,60 @@
+"""What happens when nothing does."""
+
+from dataclasses import dataclass
+
+import sqlalchemy as sql
+
+from gpufleet.dispatch import protocol
+from gpufleet.hub.dispatch import ledger
+from gpufleet.hub.dispatch.tables import RESERVING, UNWANTED, State, clusters, instances, requests
+
+CLUSTER_LOST = "cluster-lost"
+
+
+@dataclass(frozen=True)
+class Deadlines:
+    """In seconds."""
+
+    offer: float = 180
+    first_report: float = 1800
+    lost: float = 900
+    keep: float = 7 * 86400
+
+
+def enforce(db: sql.Connection, limits: Deadlines, listening_since: float, now: float) -> None:
+    """Silence counts against a cluster only while the hub was there to hear it."""
+    state, since, unreported = instances.c.state, instances.c.since, instances.c.pod.is_(None)
+    listened = now - listening_since
+    if listened > limits.lost:
+        for name in db.execute(sql.select(clusters.c.name).where(clusters.c.seen < now - limits.lost)).scalars().all():
+            lose(db, name, now)
+    if listened > limits.first_report:
+        late = ledger.select(
+            db, state.in_((State.ACCEPTED, State.STOPPING)), since < now - limits.first_report, unreported
+        )
+        ledger.take_back(db, late, now)
+    if listened > limits.offer:
+        ignored = ledger.select(db, state == State.OFFERED, since < now - limits.offer)
+        ledger.take_back(db, ignored, now)
+        for request, cluster in {(row.request, row.cluster) for row in ignored}:
+            ledger.avoid(db, request, cluster, f"it did not answer within {limits.offer:g} s", now)
+        heard = instances.c.cluster.in_(sql.select(clusters.c.name).where(clusters.c.seen > now - limits.offer))
+        lingering = ledger.select(db, state.in_(UNWANTED), since < now - limits.offer, ~unreported, heard)
+        ledger.send_terminations(db, lingering, now)
+        ledger.update(db, lingering, since=now)
+    expired = ledger.select(db, state == State.QUEUED, instances.c.queued_until < now)
+    ledger.end(db, expired, State.FAILED, now, cause=protocol.NO_CAPACITY)
+    old = sql.select(requests.c.id).where(requests.c.closed < now - limits.keep).limit(100)
+    db.execute(requests.delete().where(requests.c.id.in_(old)))
+
+
+def lose(db: sql.Connection, cluster: str, now: float) -> None:
+    """Replaces its instances. Should it return, it is told to destroy them, and their GPUs stay reserved till then."""
+    wanted = [each for each in RESERVING if each not in UNWANTED]
+    rows = ledger.select(db, instances.c.cluster == cluster, instances.c.state.in_(wanted))
+    ledger.take_back(db, [row for row in rows if not row.pod], now)
+    started = [row for row in rows if row.pod]
+    for row in started:
+        ledger.queue_successor(db, row, now)
+    ledger.update(db, started, state=State.LOST, since=now, cause=CLUSTER_LOST)
+    ledger.send_terminations(db, started, now)

@@ -1,0 +1,97 @@
+"""The work that goes on between calls: publishing the outbox, placing what waits, and keeping deadlines."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+
+import sqlalchemy as sql
+import structlog
+from prometheus_client import Gauge
+
+from gpufleet.hub.database import UNAVAILABLE, Database, cause
+from gpufleet.hub.dispatch import deadlines, scheduling
+from gpufleet.hub.dispatch.tables import OPEN, Row, instances, outbox
+from gpufleet.hub.queues.connection import Queues, QueuesError
+
+TICK_SECONDS = 2
+PUBLISHED_AT_ONCE = 50
+
+_log = structlog.get_logger()
+_INSTANCES = Gauge("gpufleet_hub_instances", "Instances that have not ended.", ["state"])
+_UNPUBLISHED = Gauge("gpufleet_hub_unpublished_messages", "Messages that are stored and not yet in NATS.")
+_OLDEST = sql.select(outbox).order_by(outbox.c.created).limit(PUBLISHED_AT_ONCE)
+
+
+class Dispatcher:
+    """Calls set the events, so nothing waits for a tick. Ticks are for time, and for what a dead replica left."""
+
+    def __init__(self, database: Database, queues: Queues, limits: deadlines.Deadlines) -> None:
+        self.database = database
+        self.queues = queues
+        self.messages_stored = asyncio.Event()
+        self.room_changed = asyncio.Event()
+        self._limits = limits
+        self._listening_since = self._last_tick = time.time()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(_repeat(self._publish, self.messages_stored))
+            tasks.create_task(_repeat(self._place, self.room_changed))
+            tasks.create_task(_repeat(self._tick, asyncio.Event()))
+
+    async def _publish(self) -> None:
+        await self.queues.connected.wait()
+        while rows := await self.database.read(_unpublished):
+            await self.queues.publish([(row.id, row.subject, row.body) for row in rows])
+            await self.database.write(_forget, [row.id for row in rows])
+
+    async def _place(self) -> None:
+        started = time.monotonic()
+        await self.database.write(lambda db: scheduling.place_waiting(db, time.time()))
+        self.messages_stored.set()
+        # However long the queue is, calls get half of the time.
+        await asyncio.sleep(min(time.monotonic() - started, TICK_SECONDS))
+
+    async def _tick(self) -> None:
+        def tick(db: sql.Connection) -> None:
+            now = time.time()
+            if now - self._last_tick > 15 * TICK_SECONDS:  # the database was away, or this process stood still
+                self._listening_since = now
+            deadlines.enforce(db, self._limits, self._listening_since, now)
+            self._last_tick = now
+
+        await self.database.write(tick)
+        await self.database.read(_measure)
+
+
+async def _repeat(work: Callable[[], Awaitable[None]], wanted: asyncio.Event) -> None:
+    while True:
+        wanted.clear()
+        try:
+            await work()
+        except (*UNAVAILABLE, QueuesError) as error:
+            _log.warning("will try again", work=work.__name__.strip("_"), cause=cause(error))
+            await asyncio.sleep(0.5)
+            continue
+        with suppress(TimeoutError):
+            async with asyncio.timeout(TICK_SECONDS):
+                await wanted.wait()
+
+
+def _unpublished(db: sql.Connection) -> Sequence[Row]:
+    return db.execute(_OLDEST).all()
+
+
+def _forget(db: sql.Connection, messages: list[str]) -> None:
+    db.execute(outbox.delete().where(outbox.c.id.in_(messages)))
+
+
+def _measure(db: sql.Connection) -> None:
+    state = instances.c.state
+    counts = {
+        row[0]: row[1] for row in db.execute(sql.select(state, sql.func.count()).where(state.in_(OPEN)).group_by(state))
+    }
+    for each in OPEN:
+        _INSTANCES.labels(each.value).set(counts.get(each, 0))
+    _UNPUBLISHED.set(db.execute(sql.select(sql.func.count()).select_from(outbox)).scalar_one())

@@ -1,0 +1,141 @@
+"""Puts a hub together, and runs it until SIGTERM or SIGINT."""
+
+import asyncio
+import signal
+import ssl
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+from pathlib import Path
+
+import sqlalchemy as sql
+import structlog
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from gpufleet import __version__
+from gpufleet.api.errors import FleetError, InputError
+from gpufleet.hub import openapi, server
+from gpufleet.hub.database import open_database
+from gpufleet.hub.dispatch import agent_routes, sign_in, user_routes
+from gpufleet.hub.dispatch.deadlines import Deadlines
+from gpufleet.hub.dispatch.dispatcher import Dispatcher
+from gpufleet.hub.queues.access import Keys
+from gpufleet.hub.queues.connection import Address, Queues
+from gpufleet.hub.queues.local import local_nats
+from gpufleet.hub.settings import Settings
+
+CERTIFICATE_CHECK_SECONDS = 5
+
+_log = structlog.get_logger()
+
+
+def run(settings: Settings) -> None:
+    try:
+        asyncio.run(_run(settings))
+    except ExceptionGroup as group:
+        if isinstance(group.exceptions[0], FleetError):
+            raise group.exceptions[0] from None
+        _log.exception("crashed")
+        raise SystemExit(1) from None
+
+
+async def _run(settings: Settings) -> None:
+    this_task = asyncio.current_task()
+    assert this_task
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, this_task.cancel)
+    with suppress(asyncio.CancelledError):
+        await serve(settings)
+    _log.info("stopped", process="hub")
+
+
+async def serve(settings: Settings) -> None:
+    tls = (
+        _load_certificate(ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), settings) if settings.tls_cert else None
+    )
+    async with AsyncExitStack() as stack:
+        database = await stack.enter_async_context(open_database(settings.database, settings.state))
+        local = None if settings.nats_url else await stack.enter_async_context(local_nats(settings))
+        address, keys = (local.address, local.keys) if local else _external_nats(settings)
+        queues = Queues(address, keys, partial(agent_routes.grant, database))
+        dispatcher = Dispatcher(database, queues, Deadlines(offer=settings.offer_seconds, lost=settings.lost_seconds))
+        runner = web.AppRunner(_application(dispatcher), access_log=None, shutdown_timeout=3)
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        try:
+            await web.TCPSite(runner, settings.host or None, settings.port, ssl_context=tls, backlog=1024).start()
+        except OSError as error:
+            raise FleetError(f"cannot listen on {settings.host}:{settings.port}: {error.strerror}") from None
+        _log.info("starting", process="hub", version=__version__, port=settings.port)
+        if not tls and settings.host not in ("127.0.0.1", "::1", "localhost"):
+            _log.warning("tokens and pull credentials travel in the clear; set --tls-cert and --tls-key")
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(queues.run())
+            tasks.create_task(dispatcher.run())
+            if local:
+                tasks.create_task(local.keep_running())
+            if tls:
+                tasks.create_task(_follow_renewals(tls, settings, local.reload if local else lambda: None))
+
+
+def _application(dispatcher: Dispatcher) -> web.Application:
+    routes = [*user_routes.routes(dispatcher), *agent_routes.routes(dispatcher)]
+    app = server.application(routes, partial(dispatcher.database.read, sign_in.caller_of))
+    described = openapi.document(routes)
+
+    async def describe(_: web.Request) -> web.Response:
+        return web.json_response(described)
+
+    async def alive(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def ready(request: web.Request) -> web.Response:
+        await dispatcher.database.read(lambda db: db.execute(sql.select(1)))
+        if not dispatcher.queues.connected.is_set():
+            raise server.RefusedError(503, "the hub cannot reach NATS; its log has the cause")
+        return await alive(request)
+
+    async def metrics(_: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    for path, handler in {"/openapi.json": describe, "/healthz": alive, "/readyz": ready, "/metrics": metrics}.items():
+        app.router.add_get(path, handler)
+    return app
+
+
+def _external_nats(settings: Settings) -> tuple[Address, Keys]:
+    url = settings.nats_url or ""
+    try:
+        tls = ssl.create_default_context(cafile=settings.nats_ca) if settings.nats_ca else None
+    except OSError as error:
+        raise InputError(f"cannot use --nats-ca {settings.nats_ca}: {error.strerror}") from None
+    for_agents = settings.nats_advertise or url.partition(",")[0]
+    return Address(url, for_agents, tls, settings.nats_replicas), Keys(settings.nats_secret or "")
+
+
+def _load_certificate(context: ssl.SSLContext, settings: Settings) -> ssl.SSLContext:
+    try:
+        context.load_cert_chain(settings.tls_cert or "", settings.tls_key, password=b"")
+    except ssl.SSLError:
+        raise InputError(f"{settings.tls_cert} and {settings.tls_key} are not a PEM certificate and its key") from None
+    except OSError as error:
+        raise InputError(f"cannot read {settings.tls_cert} and {settings.tls_key}: {error.strerror}") from None
+    return context
+
+
+async def _follow_renewals(context: ssl.SSLContext, settings: Settings, renewed: Callable[[], None]) -> None:
+    file = Path(settings.tls_cert or "")
+    loaded = file.read_bytes()
+    while True:
+        await asyncio.sleep(CERTIFICATE_CHECK_SECONDS)
+        try:
+            if (found := file.read_bytes()) != loaded:
+                # Tried apart first: a pair that is half replaced would spoil the context in use.
+                _load_certificate(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), settings)
+                _load_certificate(context, settings)
+                loaded = found
+                renewed()
+                _log.info("loaded a new certificate")
+        except (InputError, OSError) as error:
+            _log.warning("keeping the old certificate", cause=str(error))

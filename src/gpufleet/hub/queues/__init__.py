@@ -1,0 +1,1 @@
+"""NATS JetStream, which carries work to the clusters."""
