@@ -3,7 +3,9 @@
 import base64
 import json
 import re
+import shlex
 import stat
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +14,8 @@ import pytest
 from gpufleet.lab.slurm.cluster import Slurm
 from gpufleet.lab.slurm.site import Site
 from tests.offload.site.rig import Caller, container, ends, flags, log_request, mounts, named, pod, states
-from tests.support import eventually
+from tests.offload.site.schemas import check, in_snake_case
+from tests.support import CORPUS, eventually
 
 pytestmark = pytest.mark.slow
 
@@ -301,6 +304,44 @@ async def test_allowed_shell_runs_on_the_host(site):
     assert site.logs(scripted) == "own script\n"
     status = await site.ended(stopped)
     assert ends(status) == {"main": (9, "Error")} and "no licence" in status["gpufleet"]["message"]
+
+
+async def test_under_the_stand_in_for_enroot(slurm, tmp_path):
+    standin = Path(__file__).with_name("enroot_standin.py")
+    program = shlex.join(map(str, [sys.executable, standin, slurm.apptainer, slurm.images / "busybox", tmp_path]))
+    script = f'{WAIT_FOR_FILE.format("/tmp/hooked")}; printf "<%s>" "$@" "$V" "$PWD" "$CUDA_VISIBLE_DEVICES"; cat key'
+    fields = {
+        "image": "ghcr.io/org/tool:1",
+        "args": ["sh", *AWKWARD],
+        "env": [{"name": "V", "value": "".join(AWKWARD)}],
+        "workingDir": "/config",
+        "volumeMounts": mounts(config="/config"),
+        "resources": {"limits": {"nvidia.com/gpu": "1"}},
+        "lifecycle": {"postStart": {"exec": {"command": ["touch", "/tmp/hooked"]}}},
+    }
+    made = pod(container(script, **fields), volumes=[{"name": "config", "configMap": {"name": "c"}}])
+    settings = {"ContainerRuntime": "enroot", "EnrootPath": program, "ImagePrefix": "docker://", "PollSeconds": 0.3}
+    with Site(slurm, settings, name="enroot") as server:
+        site = Caller(server)
+        site.create(made, configmaps=[named("c", data={"key": "value"})])
+        assert ends(await site.ended(made)) == {"main": (0, "Completed")}
+        assert site.logs(made) == "".join(f"<{each}>" for each in [*AWKWARD, "".join(AWKWARD), "/config", 0]) + "value"
+    assert (tmp_path / "calls").read_text().startswith("import docker://ghcr.io#org/tool:1\n")
+    assert [path.name for path in tmp_path.iterdir()] == ["calls"]
+
+
+@pytest.mark.skipif(not CORPUS.exists(), reason="needs the corpus")
+async def test_replies_fit_interlinks_schemas(site):
+    api, plugin = "core/openapi/interlink-openapi.json", "core/openapi/plugin-openapi.json"
+    made = pod(container("sleep 1000"), container("exit 1", "other"), initContainers=[container(name="first")])
+    body_of_2024 = [{"pod": made, "container": [{"name": "main", "configMaps": None, "secrets": None}]}]
+    check(in_snake_case(json.loads(site.ok("POST", "/create", body_of_2024))), plugin, "CreateStruct")
+    for status in (site.status(made), await site.until(made, lambda status: ends(status)["other"])):
+        check(status, api, "InterlinkPodStatus")
+        check(in_snake_case(status), plugin, "PodStatus")
+    check(json.loads(site.ok("POST", "/pinglink")), api, "InterlinkPingResponse")
+    assert json.loads(site.ok("GET", "/system-info"))["slurm_connected"]
+    await site.deleted(made)
 
 
 def test_the_ping_gives_the_whole_cluster(site):

@@ -53,7 +53,7 @@ def _script(file: Path, argv: list[str | Path], **variables: str | Path) -> None
 
 
 class Slurm:
-    """A context manager. `settings` are added to slurm.conf. The node has the CPUs and memory that it claims."""
+    """A context manager. `settings` are added to slurm.conf. The node claims more than the host has."""
 
     def __init__(
         self, directory: Path, *, cpus: int = 16, gpus: int = 4, settings: dict[str, str] | None = None
@@ -104,7 +104,7 @@ class Slurm:
         root, _ = fetch()
         nsenter = programs.path("unshare").with_name("nsenter")
         as_user = ["--user", "--preserve-credentials"] if os.geteuid() else []
-        enter = [nsenter, f"--target={self._first_process()}", *as_user, "--net", "--uts"]
+        enter = [str(nsenter), f"--target={self._first_process()}", *as_user, "--net", "--uts"]
         for name in COMMANDS:
             _script(directory / name, [*enter, root / "usr/bin" / name], **self._variables(root))
 

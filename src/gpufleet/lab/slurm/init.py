@@ -29,7 +29,7 @@ def main(directory: Path) -> None:
     daemons = {}
     for name in ("munged", "slurmctld", "slurmd"):
         program = directory / "sbin" / name
-        daemons[os.posix_spawn(program, [program], os.environ)] = name
+        daemons[os.posix_spawn(program, [str(program)], os.environ)] = name
         while not (directory / "munge.sock").exists():
             if os.waitpid(-1, os.WNOHANG)[0]:
                 sys.exit("munged exited")

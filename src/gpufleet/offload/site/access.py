@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from gpufleet.api.errors import FleetError, InputError
-from gpufleet.offload.site.config import Config, Tls
+from gpufleet.offload.site.config import Config, Tls, expanded
 
 MAX_SOCKET_PATH = 107
 
@@ -34,7 +34,7 @@ def address_of(config: Config, listen: str) -> Address:
     else:
         raise InputError("there is nowhere to listen: give --listen, or set InterlinkAddress, Socket or SidecarPort")
     if url.startswith("unix://"):
-        path = Path(url.removeprefix("unix://")).expanduser()
+        path = expanded(url.removeprefix("unix://"))
         if len(bytes(path)) > MAX_SOCKET_PATH:
             raise InputError(f"the path of a Unix socket has at most {MAX_SOCKET_PATH} bytes: {path}")
         return Address(socket=path)
@@ -59,9 +59,9 @@ def _tls(settings: Tls) -> ssl.SSLContext:
         raise InputError("TLS needs TLS.CertFile and TLS.KeyFile")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
-        context.load_cert_chain(Path(settings.cert_file).expanduser(), Path(settings.key_file).expanduser())
+        context.load_cert_chain(expanded(settings.cert_file), expanded(settings.key_file))
         if settings.ca_file:
-            context.load_verify_locations(Path(settings.ca_file).expanduser())
+            context.load_verify_locations(expanded(settings.ca_file))
             context.verify_mode = ssl.CERT_REQUIRED
     except OSError as error:
         raise InputError(f"cannot load TLS.CertFile, KeyFile or CACertFile: {error}") from None
@@ -85,7 +85,7 @@ class Tokens:
     """One on each line of a file, which is read at each request so that they can be changed."""
 
     def __init__(self, file: str) -> None:
-        self._file = Path(file).expanduser()
+        self._file = expanded(file)
         try:
             if not self._read():
                 raise InputError(f"the token file {file} is empty")

@@ -1,6 +1,8 @@
 """The site's configuration: the files of interLink's API server and Slurm plugin, and a few keys of our own."""
 
+import os
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -27,6 +29,7 @@ _UNSUPPORTED = {
     "JobScriptTemplate": "keep interLink's API server in front of this site, and set AllowJobScripts",
     "JobScriptBuildConfig": "keep interLink's API server in front of this site, and set AllowJobScripts",
 }
+_COMMANDS = ("SbatchPath", "SqueuePath", "ScancelPath", "SinfoPath", "SacctPath", "ResourceScriptPath")
 _SLURM_KEYS = {"SbatchPath", "SqueuePath", "ContainerRuntime", "SingularityPath", "Flavors"}
 
 
@@ -108,12 +111,16 @@ class Config(Struct, rename="pascal"):
 
     @property
     def root(self) -> Path:
-        return Path(self.data_root_folder).expanduser().resolve()
+        return expanded(self.data_root_folder).resolve()
 
     @property
     def has_other_users(self) -> bool:
         uids = [self.default_uid, *(flavor.uid for flavor in self.flavors.values())]
         return self.allow_run_as_user or any(uid is not None for uid in uids)
+
+
+def expanded(path: str) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for an unknown user)
 
 
 def load_config(files: Sequence[Path], environment: Mapping[str, str]) -> Config:
@@ -134,6 +141,13 @@ def load_config(files: Sequence[Path], environment: Mapping[str, str]) -> Config
             _ = flavor.flags, flavor.memory_bytes
         except InputError as error:
             raise InputError(f"{source}: Flavors.{name}: {error}") from None
+    for key in (key for key in _COMMANDS if key in merged):
+        try:
+            _ = shlex.split(merged[key])[0]
+        except (ValueError, IndexError):
+            raise InputError(f"{source}: {key} is not a command: {merged[key]!r}") from None
+    if config.data_root_folder.startswith("~") and not expanded(config.data_root_folder).is_absolute():
+        raise InputError(f"{source}: DataRootFolder names the home of an unknown user")
     if odd := re.search(r'[\x00-\x1f%\\:,"|$]', str(config.root)):
         raise InputError(f"{source}: DataRootFolder holds {odd[0]!r}, which Slurm or the runtime would misread")
     return config

@@ -12,7 +12,6 @@ import structlog
 from gpufleet.api.errors import FleetError, InputError
 from gpufleet.offload.pod import Pod
 from gpufleet.offload.protocol import PodStatus
-from gpufleet.offload.site import states
 from gpufleet.offload.site.admission import check_identity, check_label
 from gpufleet.offload.site.changes import Board
 from gpufleet.offload.site.config import Config
@@ -61,7 +60,7 @@ class Jobs:
                 raise FleetError(f"another gpufleet site is using {self._root}") from None
             except OSError as error:  # Lustre has locks only if it is mounted with them
                 _log.warning("cannot lock the data folder; run only one site on it", error=error.strerror)
-            for folder in (JobFolder(path) for path in self._root.iterdir() if path.is_dir()):
+            for folder in (JobFolder(path) for path in self._root.iterdir() if "-" in path.name and path.is_dir()):
                 if folder.path.name.startswith(TRASH):
                     with suppress(OSError):
                         folder.remove()
@@ -103,9 +102,7 @@ class Jobs:
         """Returns once the job has left the queue and its folder is gone. The work goes on if this gives up."""
         check_identity(pod.metadata)
         uid = pod.metadata.uid
-        self._deleted[f"{pod.metadata.namespace}-{uid}"] = None
-        if len(self._deleted) > REMEMBERED_DELETES:
-            del self._deleted[next(iter(self._deleted))]
+        self._remember_deleted(f"{pod.metadata.namespace}-{uid}")
         if uid in self._jobs or uid in self._submitting:
             try:
                 await asyncio.wait_for(asyncio.shield(self._removal(uid)), DELETE_WAIT_SECONDS)
@@ -131,8 +128,9 @@ class Jobs:
         if not live and time.monotonic() > self._watch_until:
             self.trouble = ""
             return
-        lost = (job for job in self._jobs.values() if job.outcome and job.outcome.state == states.NEVER_SUBMITTED)
-        closed = self._deleted.keys() - {job.folder.path.name for job in live} | {j.folder.path.name for j in lost}
+        ended = (job for job in self._jobs.values() if job.outcome)
+        closed = {*self._deleted, *(job.folder.path.name for job in ended if not job.job_id)}
+        closed -= {job.folder.path.name for job in live}
         self._in_poll = set(live)
         try:
             found = await asyncio.get_running_loop().run_in_executor(self._poller, poll, self._slurm, live, closed)
@@ -152,26 +150,34 @@ class Jobs:
     async def _submit(self, folder: JobFolder, plan: Plan) -> None:
         uid = plan.record.uid
         try:
-            job_id = await asyncio.get_running_loop().run_in_executor(self._submitters, self._sbatch, folder, plan)
+            job = await asyncio.get_running_loop().run_in_executor(self._submitters, self._sbatch, folder, plan)
         finally:
             del self._submitting[uid]
-        job = self._jobs[uid] = Job(folder, plan.record, job_id)
-        self.board.put(job.status(Progress()))
-        _log.info("submitted", pod=f"{plan.record.namespace}/{plan.record.name}", uid=uid, job=job_id or "in doubt")
+        self._jobs[uid] = job
+        self.board.put(job.status(None if job.outcome else Progress()))
+        _log.info("submitted", pod=f"{plan.record.namespace}/{plan.record.name}", uid=uid, job=job.job_id or "in doubt")
 
-    def _sbatch(self, folder: JobFolder, plan: Plan) -> str:
+    def _sbatch(self, folder: JobFolder, plan: Plan) -> Job:
+        if folder.path.exists() and (job := adopt(folder)):  # made since this site started, by interLink's plugin
+            return job
         try:
             folder.prepare(plan.record, plan.tree, plan.user)
-            return self._slurm.submit(folder)
+            return Job(folder, plan.record, self._slurm.submit(folder))
         except FleetError:
             folder.remove()
             raise
         except OSError as error:
             if folder.intent.exists():
-                return ""
+                return Job(folder, plan.record)
             with suppress(OSError):
                 folder.remove()
             raise FleetError(f"cannot write the job's folder: {error}") from None
+
+    def _remember_deleted(self, name: str) -> None:
+        """A create may have been overtaken by the delete, and a job may still be on its way to the queue."""
+        self._deleted[name] = None
+        if len(self._deleted) > REMEMBERED_DELETES:
+            del self._deleted[next(iter(self._deleted))]
 
     def _removal(self, uid: str) -> asyncio.Task[None]:
         if uid not in self._removing:
@@ -185,6 +191,7 @@ class Jobs:
                 await asyncio.wait([submission])
             if not (job := self._jobs.get(uid)):
                 return
+            self._remember_deleted(job.folder.path.name)
             await asyncio.to_thread(self._stop, job)
             while not job.outcome or job in self._in_poll:
                 await self._polled.wait()

@@ -37,7 +37,9 @@ def plan_job(submission: Submission, folder: JobFolder, config: Config) -> Plan:
     flags = {
         "job-name": pod.metadata.uid,
         **slurm_flags(pod, config),
-        "output": str(folder.job_output), "open-mode": "append", "no-requeue": None,
+        "output": str(folder.job_output),
+        "open-mode": "append",
+        "no-requeue": None,
     }
     lines = [f"grace={grace}"]
     if submission.job_script:
@@ -50,9 +52,10 @@ def plan_job(submission: Submission, folder: JobFolder, config: Config) -> Plan:
     if any(before):
         tree.files[folder.private / "before.sh"] = File("\n".join(before).encode())
     tree.files[folder.private / "pod.sh"] = File("\n".join(lines).encode())
-    script = f"#!{config.bash_path}\n{directives(flags)}folder={quote(folder.path)}\n{_runner()}"
+    script = f"#!{config.bash_path}\n{directives(flags)}readonly pod_folder={quote(folder.path)}\n{_runner()}"
     tree.files[folder.script] = File(script.encode())
     _check_tree(tree)
+    has_pre_stop = any(each.lifecycle.pre_stop for each in spec.containers)
     record = Record(
         uid=pod.metadata.uid,
         namespace=pod.metadata.namespace,
@@ -61,7 +64,7 @@ def plan_job(submission: Submission, folder: JobFolder, config: Config) -> Plan:
         init_containers=tuple(each.name for each in spec.init_containers),
         containers=tuple(each.name for each in spec.containers),
         own_runner=not submission.job_script,
-        pre_stop_seconds=grace if any(each.lifecycle.pre_stop for each in spec.containers) else 0,
+        pre_stop_seconds=grace if has_pre_stop and not submission.job_script else 0,
     )
     return Plan(record, tree, int(uid) if (uid := flags.get("uid")) else None)
 

@@ -42,13 +42,21 @@ def parse_events(text: str) -> Progress:
     progress = Progress()
     for line in text.split("\n")[:-1]:  # the last may be half written
         match line.split():
-            case [_, "-", "signalled"]:
+            case [time, "-", "signalled"] if time.isdecimal():
                 progress.signalled = True
+                _blame_signal(list(progress.runs.values()), int(time))
             case [_, "-", "ended", code] if code.isdecimal():
                 progress.exit_code = int(code)
             case [time, name, *event] if name != "-" and time.isdecimal():
                 _apply(progress.runs.setdefault(name, Run()), int(time), event, progress.signalled)
     return progress
+
+
+def _blame_signal(runs: list[Run], time: int) -> None:
+    """Slurm signals every process, so the last container may be quicker to leave than the runner is to notice."""
+    if runs and all(run.finished for run in runs):
+        last = max(runs, key=lambda run: run.finished or 0)
+        last.interrupted |= time - (last.finished or 0) <= 1
 
 
 def _apply(run: Run, time: int, event: list[str], signalled: bool) -> None:

@@ -52,7 +52,7 @@ class SlurmRoutes:
 
     async def _delete(self, request: web.Request) -> web.Response:
         await self._jobs.delete(decode(await request.read(), Pod))
-        return web.Response(text="deleted")
+        return _json("deleted")
 
     async def _status(self, request: web.Request) -> web.Response:
         if pods := decode(await request.read() or b"[]", list[Pod]):

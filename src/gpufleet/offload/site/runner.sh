@@ -1,9 +1,9 @@
 # Runs one pod, as private/pod.sh describes it, and notes what happens in the file `events`. Needs bash 4.2.
 
 # Of all jobs that were ever submitted for this pod, only the one that makes this link runs it.
-ln -sT "$SLURM_JOB_ID" "$folder/claim" || exit
+ln -sT "$SLURM_JOB_ID" "$pod_folder/claim" || exit
 
-note() { printf '%(%s)T %s\n' -1 "$*" >>"$folder/events"; }
+note() { printf '%(%s)T %s\n' -1 "$*" >>"$pod_folder/events"; }
 has() { declare -F "$1" >/dev/null; }
 fail() { echo "$*" >&2 && return 1; }
 
@@ -40,7 +40,7 @@ check_source() {
 # A runtime takes any folder for an image, which would show the container that folder.
 check_image() {
     local real jobs
-    real=$(realpath -e -- "$1") && jobs=$(realpath -- "$folder/..") || return
+    real=$(realpath -e -- "$1") && jobs=$(realpath -- "$pod_folder/..") || return
     [[ -d $real ]] || return 0
     real=${real%/}/
     [[ -d $real/.singularity.d || -e $real/bin/sh || -L $real/bin/sh ]] &&
@@ -129,7 +129,7 @@ supervise() {
     if ! "image_$index" 2>>"$output" >&2; then
         note "$name" failed ErrImagePull
         code=128
-    elif [[ $signalled || -e $folder/deleting ]]; then
+    elif [[ $signalled || -e $pod_folder/deleting ]]; then
         code=143
     else
         (trap - USR1 && "run_$index") </dev/null >>"$output" 2>&1 &
@@ -154,14 +154,14 @@ supervise() {
 run_together() {
     local kind=$1 index pid
     for ((index = $2; index < $3; index++)); do
-        "mounts_$index" 2>>"$folder/$kind-${names[index]}.out" && continue
+        "mounts_$index" 2>>"$pod_folder/$kind-${names[index]}.out" && continue
         note "${names[index]}" failed CreateContainerConfigError
         note "${names[index]}" exited $((worst = 128))
         return
     done
     supervisors=()
     for ((index = $2; index < $3; index++)); do
-        supervise "$index" "$folder/$kind-${names[index]}.out" &
+        supervise "$index" "$pod_folder/$kind-${names[index]}.out" &
         supervisors+=($!)
     done
     for pid in "${supervisors[@]}"; do
@@ -172,7 +172,7 @@ run_together() {
 
 finish() {
     local code=$?
-    rm -rf "$folder/private" 2>/dev/null || { chmod -R u+rwX "$folder/private" && rm -rf "$folder/private"; }
+    rm -rf "$pod_folder/private" 2>/dev/null || { chmod -R u+rwX "$pod_folder/private" && rm -rf "$pod_folder/private"; }
     note - ended "$code"
     exit "$code"
 }
@@ -181,12 +181,12 @@ trap finish EXIT
 trap 'signalled=1; note - signalled' TERM
 trap 'signalled=1; note - signalled; kill -USR1 "${supervisors[@]}" 2>/dev/null' USR1
 note - began
-source "$folder/private/pod.sh" || exit
-[[ -e $folder/private/before.sh ]] && source "$folder/private/before.sh"
+[[ -e $pod_folder/private/before.sh ]] && source "$pod_folder/private/before.sh"
 set +eu +o pipefail
+source "$pod_folder/private/pod.sh" || exit
 
-if [[ -e $folder/private/script ]]; then
-    workingPath=$folder "$folder/private/script"
+if [[ -e $pod_folder/private/script ]]; then
+    workingPath=$pod_folder "$pod_folder/private/script"
     exit
 fi
 worst=0

@@ -5,19 +5,22 @@ import re
 import shlex
 import subprocess
 from collections.abc import Sequence
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import IO
 
 from gpufleet.api.errors import FleetError, InputError
-from gpufleet.offload.site.config import Config
+from gpufleet.offload.site.config import Config, expanded
 from gpufleet.offload.site.folder import JobFolder, without_links
 from gpufleet.offload.site.states import Row, exit_code
 
 TIMEOUT_SECONDS = 60
+SBATCH_SECONDS = 300  # it retries a full queue for two minutes
 IDS_A_CALL = 2000
 
 # The request may have arrived, and only the answer been lost.
-_IN_DOUBT = re.compile(r"timed out|zero bytes|(send|receive|shutdown) failure|unexpected|connection|transport", re.I)
+_IN_DOUBT = re.compile(
+    r"timed out|zero bytes|(send|receive|shutdown) failure|unexpected|connection (reset|error)", re.I
+)
 _TRY_LATER = re.compile(
     r"connect failure|MaxSubmit|temporarily|standby mode|try again|authentication error|munge encode", re.I
 )
@@ -39,7 +42,7 @@ class Slurm:
         # sbatch writes to the file itself, so its answer outlives this process.
         with open(folder.intent, "xb", opener=without_links) as answer:
             try:
-                status = self._start(self._config.sbatch_path, [str(folder.script)], answer).returncode
+                status = self._start(self._config.sbatch_path, [str(folder.script)], SBATCH_SECONDS, answer).returncode
             except subprocess.TimeoutExpired:
                 status = -1
             except OSError as error:
@@ -52,17 +55,20 @@ class Slurm:
         raise NotSubmittedError(said) if _TRY_LATER.search(said) else InputError(said)
 
     def queue(self) -> list[Row]:
-        whose = [] if self._config.has_other_users else [f"--user={os.geteuid()}"]
-        columns = "--Format=JobID:|,State:|,exit_code:|,Reason:|,StdOut:"
+        whose = [] if os.geteuid() == 0 else [f"--user={os.geteuid()}"]
+        columns = "--Format=JobID:|,State:|,exit_code:|,Reason:|,Command:|,StdOut:"
         printed = self.output(self._config.squeue_path, "--noheader", "--all", "--states=all", *whose, columns)
+        table = _table(printed, 6)
+        if printed.strip() and not table:  # or every job would pass for forgotten
+            raise FleetError(f"cannot read what squeue printed: {printed[:200]!r}")
         return [
-            Row(cells[0], cells[1], exit_code(cells[2]), cells[3], PurePath(cells[4]).parent.name)
-            for cells in _table(printed, 5)
+            Row(job_id, state, exit_code(code), reason, _folder_name(script, output))
+            for job_id, state, code, reason, script, output in table
         ]
 
     def history(self, job_ids: Sequence[str]) -> dict[str, Row]:
         """Empty where Slurm keeps no accounts."""
-        rows = {}
+        rows: dict[str, Row] = {}
         for start in range(0, len(job_ids), IDS_A_CALL):
             wanted = f"--jobs={','.join(job_ids[start : start + IDS_A_CALL])}"
             options = ("--noheader", "--parsable2", "--allocations", "--format=JobIDRaw,State,ExitCode", wanted)
@@ -85,7 +91,7 @@ class Slurm:
 
     def output(self, command: str, *arguments: str) -> str:
         try:
-            done = self._start(command, arguments)
+            done = self._start(command, arguments, TIMEOUT_SECONDS)
         except subprocess.TimeoutExpired:
             raise FleetError(f"{command} did not answer in {TIMEOUT_SECONDS} s") from None
         except OSError as error:
@@ -95,17 +101,22 @@ class Slurm:
         return done.stdout.decode(errors="replace")
 
     def _start(
-        self, command: str, arguments: Sequence[str], output: IO[bytes] | None = None
+        self, command: str, arguments: Sequence[str], seconds: int, output: IO[bytes] | None = None
     ) -> subprocess.CompletedProcess[bytes]:
         program, *options = shlex.split(command)
         return subprocess.run(
-            [str(Path(program).expanduser()) if program.startswith("~") else program, *options, *arguments],
+            [str(expanded(program)) if program.startswith("~") else program, *options, *arguments],
             stdin=subprocess.DEVNULL,
             stdout=output or subprocess.PIPE,
             stderr=output or subprocess.PIPE,
             env=self._environment,
-            timeout=TIMEOUT_SECONDS,
+            timeout=seconds,
         )
+
+
+def _folder_name(script: str, output: str) -> str:
+    """A wrapper of sbatch may copy the script, and interLink lets a pod move the output."""
+    return PurePath(script if script.endswith("/job.slurm") else output).parent.name
 
 
 def _table(printed: str, columns: int) -> list[list[str]]:

@@ -44,7 +44,7 @@ class Row(NamedTuple):
     words: str  # the state, which may go on: CANCELLED by 1234
     exit_code: int = 0
     reason: str = ""
-    folder: str = ""  # the name of the folder that its output goes to
+    folder: str = ""  # the name of the job's folder
 
     @property
     def state(self) -> str:
