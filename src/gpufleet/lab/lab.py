@@ -88,6 +88,7 @@ class Lab:
         no_proxy = ",".join(filter(None, [os.environ.get("NO_PROXY") or os.environ.get("no_proxy"), "127.0.0.1"]))
         return {
             **os.environ,
+            **self._layout.read_offered().environment,
             "GPUFLEET_LAB_DIR": str(self.directory),
             "KUBECONFIG": str(self.kubeconfig),
             "KUBECACHEDIR": str(self.directory / "kubectl-cache"),

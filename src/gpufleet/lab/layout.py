@@ -17,6 +17,13 @@ class Record(msgspec.Struct):
     options: LabOptions
 
 
+class Offered(msgspec.Struct):
+    """What addons offer on the host. They add to it in `prepare`."""
+
+    ports: list[int] = []  # each leads from the host's loopback to the same port inside the lab
+    environment: dict[str, str] = {}  # for `lab exec`
+
+
 @dataclass(frozen=True)
 class Layout:
     directory: Path
@@ -44,6 +51,14 @@ class Layout:
     @property
     def bin(self) -> Path:
         return self.directory / "bin"
+
+    @property
+    def offered_file(self) -> Path:
+        return self.directory / "offered.json"
+
+    def read_offered(self) -> Offered:
+        file = self.offered_file
+        return msgspec.json.decode(file.read_bytes(), type=Offered) if file.exists() else Offered()
 
     def read_record(self) -> Record:
         return msgspec.json.decode(self.record_file.read_bytes(), type=Record)

@@ -95,6 +95,7 @@ async def _run_real(layout: Layout, names: list[str], stack: ExitStack) -> None:
 
     listeners = [network.host_listener(), network.host_listener()]
     api_port, registry_port = (listener.getsockname()[1] for listener in listeners)
+    listeners += map(network.host_listener, layout.read_offered().ports)
     network.leave_host_network(programs.path("ip"), len(names))
     for group in map(Path, layout.cgroups_file.read_text().splitlines()):
         cgroups.create(group)

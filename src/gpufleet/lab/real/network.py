@@ -52,10 +52,10 @@ def unplug(ip: Path, number: int) -> None:
         configure(ip, f"link del node{number}")
 
 
-def host_listener() -> socket.socket:
+def host_listener(port: int = 0) -> socket.socket:
     """A socket stays in the namespace where it was made, so this one is the host's way in."""
     listener = socket.socket(proto=socket.IPPROTO_TCP)  # asyncio turns Nagle off only when the protocol is named
-    listener.bind(("127.0.0.1", 0))
+    listener.bind(("127.0.0.1", port))
     return listener
 
 
