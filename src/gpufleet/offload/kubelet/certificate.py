@@ -3,7 +3,8 @@
 import asyncio
 import os
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
 
@@ -135,9 +136,9 @@ class Certificate:
 
     def _load(self, certificate: bytes, key: ec.EllipticCurvePrivateKey) -> None:
         # The library reads only files, and the key should be on no disk.
-        with os.fdopen(os.memfd_create("serving"), "wb", buffering=0) as file:
-            file.write(certificate + b"\n" + key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
-            self.tls.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+        secret = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+        with _as_file(certificate) as certificate_file, _as_file(secret) as key_file:
+            self.tls.load_cert_chain(certificate_file, key_file)
 
     def _load_given(self) -> None:
         files = self._settings.config.kubelet_cert_file, self._settings.config.kubelet_key_file
@@ -147,3 +148,15 @@ class Certificate:
                 context.load_cert_chain(*files, password="")
         except OSError as error:
             raise InputError(f"cannot use {' with '.join(files)}: {error.strerror}") from None
+
+
+@contextmanager
+def _as_file(data: bytes) -> Iterator[str]:
+    reading, writing = os.pipe()
+    try:
+        os.set_blocking(writing, False)
+        os.write(writing, data)
+        os.close(writing)
+        yield f"/dev/fd/{reading}"
+    finally:
+        os.close(reading)
