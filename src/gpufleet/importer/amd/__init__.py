@@ -15,7 +15,11 @@ _OTHER_KEYS = "deviceConfig installdefaultNFDRule kmm remediation defaultDCMConf
 _CHART_DEFAULTS = {
     "deviceConfig": {
         "spec": {
-            "driver": {"enable": False, "version": "30.20.1"},
+            "driver": {
+                "enable": False,
+                "version": "30.20.1",
+                "upgradePolicy": {"maxParallelUpgrades": 3, "nodeDrainPolicy": {"timeoutSeconds": 300}},
+            },
             "metricsExporter": {"enable": True, "prometheus": {"serviceMonitor": {"interval": "30s"}}},
         }
     }

@@ -24,6 +24,8 @@ def spec_of(config: Layers, shared_secrets: list[str], feature_rule: bool | None
     config.drop("commonConfig.utilsContainer", "gpufleet does not use this image")
     config.drop("draDriver.selector metricsExporter.selector", "all operands run on the nodes of spec.nodeSelector")
     selector = config.mapping("selector") or {"feature.node.kubernetes.io/amd-gpu": "true"}
+    if any(key.startswith("feature.node.kubernetes.io/") for key in selector):
+        config.note("spec.nodeSelector needs Node Feature Discovery, which AMD's chart may take with it when removed")
     plugin, dra = config.section("devicePlugin"), config.section("draDriver")
     uses_dra, uses_plugin = dra.take("enable", bool), plugin.take("enableDevicePlugin", bool)
     if uses_dra and uses_plugin:

@@ -67,7 +67,7 @@ _FIRST_SLES_KERNELS = {"15.7": "6.4.0-150700.51", "16.0": "6.12.0-160000.5"}
 
 
 class Recipe(NamedTuple):
-    # The start of the image's tag, as AMD's operator writes it, so that images which it built are found.
+    # The start of the image's tag. For Ubuntu and SLES it is as AMD's operator writes it, so its images are found.
     os: str
     dockerfile: str
     arguments: dict[str, str]

@@ -22,8 +22,7 @@ def manifests(site: Site, systems: Iterable[System]) -> list[Manifest]:
     _repository(site, wanted)
     for system in group(systems, "os"):
         if steps := _recipe(site, system):
-            container = _container(site, wanted, system, steps)
-            container["version"] = kmm.revision(container)
+            container = _container(site, wanted, system, steps) | {"version": _revision(site, wanted)}
             objects += [
                 manifest("ConfigMap", _dockerfile_name(site, system), data={"dockerfile": steps.dockerfile}),
                 kmm.module(site, _identity(site, system), container, _nodes(site, system), wanted.image_pull_secret),
@@ -37,9 +36,9 @@ def placement(site: Site, systems: Iterable[System]) -> Manifest:
 
 def driver(site: Site, member: Member) -> Driver:
     wanted, label = common.settings(site).driver, _identity(site, member.system).wanted_label
-    if not (wanted and (steps := _recipe(site, member.system))):
+    if not (wanted and _recipe(site, member.system)):
         return Driver(label)
-    return kmm.driver(site, member, Driver(label, kmm.revision(_container(site, wanted, member.system, steps))))
+    return kmm.driver(site, member, Driver(label, _revision(site, wanted)))
 
 
 def links(site: Site, member: Member) -> list[Link]:
@@ -50,7 +49,14 @@ def links(site: Site, member: Member) -> list[Link]:
 
 def _recipe(site: Site, system: System) -> Recipe | None:
     wanted = common.settings(site).driver
-    return recipe(wanted, system.os_id, system.os_version) if wanted else None
+    # From OpenShift 4.19 on, CoreOS calls itself RHEL.
+    os_id = "rhcos" if site.openshift and system.os_id == "rhel" else system.os_id
+    return recipe(wanted, os_id, system.os_version) if wanted else None
+
+
+def _revision(site: Site, wanted: AmdDriver) -> str:
+    """The same for every operating system, so that a node which boots into a new one gets its driver at once."""
+    return kmm.revision(_container(site, wanted, System(), Recipe("", "", {}, "")))
 
 
 def _identity(site: Site, system: System) -> kmm.Identity:
@@ -93,7 +99,7 @@ def _container(site: Site, wanted: AmdDriver, system: System, steps: Recipe) -> 
         "parameters": list(wanted.parameters),
         "args": {action: list(given) for action, given in options if given},
         # So that these two are unloaded with it.
-        "modulesLoadingOrder": [] if system.os_id == "rhcos" else ["amdgpu", "amdttm", "amdkcl"],
+        "modulesLoadingOrder": [] if site.openshift else ["amdgpu", "amdttm", "amdkcl"],
     }
     return {
         "modprobe": {key: value for key, value in modprobe.items() if value},
