@@ -22,7 +22,7 @@ def manifests(site: Site, systems: Iterable[System]) -> list[Manifest]:
     if not module:
         return kmm.loader_account(site)
     _check(module, identity)
-    container = _container(site, module) | {"version": _revision(site, module)}
+    container: Manifest = _container(site, module) | {"version": _revision(site, module)}
     if not all(_mapping_for(module, each.kernel) for each in systems):
         container["kernelMappings"].append(_UNMAPPED)
     nodes = pods.node_selector(site)
