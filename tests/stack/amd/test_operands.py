@@ -8,7 +8,7 @@ import pytest
 from gpufleet.api.errors import InputError
 from gpufleet.api.names import HELD_TAINT
 from gpufleet.api.stack.labels import MONITOR_SWITCH, STARTUP_TAINT
-from gpufleet.stack.render import images_of
+from gpufleet.stack.render import values_at
 from tests.stack.intel_and_amd.support import AMDGPU, of_kind, one, pod_of, render, stack, view
 
 
@@ -21,7 +21,7 @@ def test_each_allocator_has_its_operand_and_every_image_is_pinned(allocator, ope
     objects = render(manifest)
     assert len(of_kind(objects, "DaemonSet")) == len(operands) + 2
     assert [link.operand for link in view(manifest).links] == operands
-    assert all(":" in image and "latest" not in image for image in images_of(objects))
+    assert all(":" in image and "latest" not in image for image in values_at(objects, "image"))
     for operand in (*operands, "amd-node-labeller", "amd-metrics-exporter"):
         pod = pod_of(objects, operand)
         assert {HELD_TAINT, STARTUP_TAINT} <= {each["key"] for each in pod["tolerations"]}

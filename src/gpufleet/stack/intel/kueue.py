@@ -36,7 +36,7 @@ def capacity(member: Member, slices: Sequence[VendorSlice]) -> dict[str, int]:
     elif member.allocator is StackAllocator.DRA:
         gpus = Counter(DRA_RESOURCE for each in slices if each.spec.driver == DRA_DRIVER for _ in each.spec.devices)
     else:
-        drivers = (gpu.driver for gpu in getattr(member, "gpus", ()))
+        drivers = (gpu.driver for gpu in member.gpus)
         gpus = Counter(f"gpu.intel.com/{driver}" for driver in drivers if driver in KERNEL_DRIVERS)
     if not gpus.total():
         return {_SILENT_NODES: 1}
