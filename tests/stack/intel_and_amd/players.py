@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from gpufleet.api.core import Node, Pod
 from gpufleet.api.nodehold import NodeHold, Scope
+from gpufleet.api.stack.labels import STACK
 from gpufleet.kube.client import path_of
 from gpufleet.stack import kinds
+from gpufleet.stack.observed import DaemonSet
 from tests.stack.intel_and_amd.support import NAMESPACE, admits
 from tests.support import unique
 
@@ -25,7 +27,9 @@ class Players:
         self.loads = []
 
     async def listed(self, kind, namespace=NAMESPACE):
-        return json.loads(await self.client.request("GET", path_of(kind, namespace)))["items"]
+        """Those that stacks made."""
+        answer = await self.client.request("GET", path_of(kind, namespace), {"labelSelector": STACK})
+        return json.loads(answer)["items"]
 
     async def act(self):
         modules, daemon_sets = await self.listed(kinds.MODULE), await self.listed(kinds.DAEMON_SET)
@@ -34,6 +38,11 @@ class Players:
             for module in modules:
                 await self._as_kmm(node, module, pods)
             await self._run_pods(node, daemon_sets, pods)
+        for each in daemon_sets:
+            if each["status"].get("observedGeneration") != (generation := each["metadata"]["generation"]):
+                await self.rig.set_status(
+                    DaemonSet, each["metadata"]["name"], {"observedGeneration": generation}, NAMESPACE
+                )
 
     async def _as_kmm(self, node, module, pods):
         """Its ordered upgrade: a node changes only when its label names the Module's version."""
