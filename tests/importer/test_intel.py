@@ -112,6 +112,23 @@ def test_the_kernel_module_reaches_kmm():
     assert (rendered["spec"]["imageRepoSecret"], remarks) == ({"name": "registry"}, "")
 
 
+def test_one_term_of_node_affinity_still_limits_the_nodes_and_two_are_named():
+    def with_terms(count):
+        terms = [{"matchExpressions": [{"key": "pool", "operator": "NotIn", "values": ["a"]}]}] * count
+        required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
+        return imported(policy(affinity={"nodeAffinity": required}))
+
+    [stack], remarks = with_terms(1)
+    assert (stack["spec"]["nodeExpressions"], remarks) == ([{"key": "pool", "operator": "NotIn", "values": ["a"]}], "")
+    [stack], remarks = with_terms(2)
+    assert "nodeExpressions" not in stack["spec"] and "nodeSelectorTerms[1]" in remarks
+
+
+def test_a_name_that_no_stack_can_have_is_refused():
+    with pytest.raises(InputError, match="a DNS name"):
+        imported(policy() | {"metadata": {"name": "My GPUs"}})
+
+
 def test_what_is_not_carried_over_is_named_and_a_token_is_never_shown():
     spec = {"dp": {"levelzero": "a:1", "allowIDs": ["E20B"]}, "affinity": {"a": 1}, "colour": "blue"}
     [stack], remarks = imported(policy(**spec), {"privateRegistry": {"token": "hunter2"}, "xpu": {"logLevel": 3}})

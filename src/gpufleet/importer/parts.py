@@ -1,10 +1,12 @@
 """Pieces that Intel's and AMD's converters share."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
 from gpufleet.api.meta import Manifest
 from gpufleet.api.names import API_VERSION
+from gpufleet.api.stack.resource import MAX_NAME_LENGTH
 from gpufleet.importer.layers import Layers
 from gpufleet.importer.source import Source
 
@@ -27,6 +29,8 @@ def name_of(source: Source) -> str:
     name = source.take("metadata.name", str)
     if not name:
         raise source.error("metadata.name", "it is missing")
+    if len(name) > MAX_NAME_LENGTH or not re.fullmatch(r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?", name):
+        raise source.error("metadata.name", f"a GPUStack needs a DNS name of up to {MAX_NAME_LENGTH} characters")
     source.drop("metadata.namespace", "operands run in gpufleet's namespace: copy their Secrets and ConfigMaps there")
     source.drop("metadata", "it describes the vendor's object")
     return name

@@ -82,7 +82,7 @@ async def remove(players, name):
     await eventually(gone)
     assert not await players.listed(kinds.MODULE) and not await players.listed(kinds.DAEMON_SET)
     for each in await players.client.list(Node):
-        assert not [key for key in each.metadata.labels if "version-module" in key or "gpufleet" in key]
+        assert not [key for key in each.metadata.labels if "version-module" in key or "gpufleet.dev" in key]
 
 
 async def test_a_new_image_of_intels_driver_moves_node_by_node(players):

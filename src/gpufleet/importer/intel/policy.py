@@ -12,7 +12,7 @@ def spec_of(policy: Layers) -> Manifest:
     registration = policy.choice("resourceRegistration", "dp", "dra")
     if not registration:
         policy.note("resourceRegistration is not set, so the allocator is the device plugin")
-    policy.drop("affinity", "a stack chooses its nodes by spec.nodeSelector alone")
+    policy.drop("affinity", "a stack has only spec.nodeSelector and spec.nodeExpressions, all of which must hold")
     # The chart passes this value on as it is, so it is seen both as a name and as a reference.
     secret = policy.take("pullSecret" if isinstance(policy.peek("pullSecret"), str) else "pullSecret.name", str)
     intel = given(
@@ -26,9 +26,19 @@ def spec_of(policy: Layers) -> Manifest:
     return given(
         allocator="dra" if registration == "dra" else "devicePlugin",
         nodeSelector=policy.mapping("nodeSelector"),
+        nodeExpressions=_node_expressions(policy),
         pods=given(tolerations=tolerations(policy.sections("tolerations")), imagePullSecrets=secret and [secret]),
         intel=intel,
     )
+
+
+def _node_expressions(policy: Layers) -> list[Manifest]:
+    terms = policy.sections("affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution.nodeSelectorTerms")
+    return [
+        given(key=needed(each, "key"), operator=needed(each, "operator"), values=each.take("values", list[str]))
+        for each in (terms[0].sections("matchExpressions") if len(terms) == 1 else ())
+        if each.peek("operator") not in ("Gt", "Lt")
+    ]
 
 
 def _log_level(policy: Layers, operand: str) -> int:
