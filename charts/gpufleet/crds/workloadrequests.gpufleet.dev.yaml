@@ -203,12 +203,16 @@ spec:
                     cause:
                       type: string
                       description: Why it ends.
-                    errorLog:
+                    message:
                       type: string
-                      description: 'The evidence: at most 20 lines and 1,024 bytes.'
-                    errorSource:
+                      description: The evidence. A container's log may hold secrets, and goes only to the hub.
+                    container:
                       type: string
-                      description: Where the evidence is from.
+                      description: The container whose log the hub gets.
+                    shortSince:
+                      type: string
+                      format: date-time
+                      description: Since when it has had too few ready pods, after running.
                   required:
                   - id
                   - state
@@ -220,6 +224,11 @@ spec:
               finishingPods:
                 type: integer
                 description: How many pods of one instance of a task must succeed for it to end.
+              barePods:
+                type: array
+                items:
+                  type: string
+                description: The pods in an instance's namespace that nothing would replace.
               cache:
                 type: string
                 description: The model cache that it waits for or uses.

@@ -70,8 +70,9 @@ class Instance(Model):
     gpus_by_node: Annotated[dict[str, int], doc("Where its pods are bound.")] = {}
     ips: Annotated[tuple[str, ...], doc("The addresses of its host and its pod.")] = ()
     cause: Annotated[str, doc("Why it ends.")] = ""
-    error_log: Annotated[str, doc("The evidence: at most 20 lines and 1,024 bytes.")] = ""
-    error_source: Annotated[str, doc("Where the evidence is from.")] = ""
+    message: Annotated[str, doc("The evidence. A container's log may hold secrets, and goes only to the hub.")] = ""
+    container: Annotated[str, doc("The container whose log the hub gets.")] = ""
+    short_since: Annotated[Time | None, doc("Since when it has had too few ready pods, after running.")] = None
 
     @property
     def live(self) -> bool:
@@ -85,6 +86,7 @@ class WorkloadRequestStatus(Model):
     instances: Annotated[tuple[Instance, ...], doc("Its instances, once they have been created or given up.")] = ()
     serving_pods: Annotated[int, doc("How many pods of one instance must be ready for it to be running.")] = 0
     finishing_pods: Annotated[int, doc("How many pods of one instance of a task must succeed for it to end.")] = 0
+    bare_pods: Annotated[tuple[str, ...], doc("The pods in an instance's namespace that nothing would replace.")] = ()
     cache: Annotated[str, doc("The model cache that it waits for or uses.")] = ""
     finished_at: Annotated[Time | None, doc("When all of it was gone and reported. It expires some time after.")] = None
 

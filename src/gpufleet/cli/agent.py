@@ -1,5 +1,87 @@
-"""`gpufleet agent`."""
+"""`gpufleet agent` and `gpufleet agent-mode`."""
+
+import socket
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
+from gpufleet.cli.output import Context, Kubeconfig
+from gpufleet.cli.process_options import Level, Listen, LogLevel, WatchIdleSeconds
+
+LEASE = "gpufleet-agent"
+
+Namespace = Annotated[str, typer.Option(envvar="POD_NAMESPACE", help="The agent's own, with its Lease and its mode.")]
+
 commands = typer.Typer()
+
+
+class ModeName(StrEnum):
+    NONE = "none"
+    PAUSED = "pause"
+    CORDON = "cordon"
+    DRAIN = "drain"
+    SELF_DESTRUCT = "self-destruct"
+
+
+@commands.command()
+def agent(
+    config: Annotated[Path, typer.Option(help="Its settings, as YAML or JSON.")],
+    credential_file: Annotated[
+        Path, typer.Option(help="Holds the API key, the projected token, or the OAuth client's secret.")
+    ],
+    ca_file: Annotated[Path | None, typer.Option(help="A private CA to trust as well, as PEM.")] = None,
+    helm: Annotated[str, typer.Option(envvar="GPUFLEET_HELM", help="The program that renders charts.")] = "helm",
+    namespace: Namespace = "gpufleet-system",
+    identity: Annotated[
+        str | None,
+        typer.Option(
+            envvar="POD_NAME",
+            help="Its name in the Lease, which no other running agent may have. Default: the host's name.",
+        ),
+    ] = None,
+    listen: Listen = "127.0.0.1:8080",
+    log_level: LogLevel = Level.INFO,
+    watch_idle_seconds: WatchIdleSeconds = 90,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Take functions and tasks from a hub, and run them in this cluster."""
+    from gpufleet.dispatch.agent.run import run_agent
+    from gpufleet.dispatch.agent.settings import Local, load_settings
+    from gpufleet.dispatch.agent.sign_in import read_credential, trust
+    from gpufleet.kube.election import Election
+    from gpufleet.kube.process import Process, ProcessOptions, run_process
+
+    settings, local = load_settings(config), Local(namespace, credential_file, ca_file, helm)
+    read_credential(local)
+    trust(local)
+
+    async def main(process: Process) -> None:
+        process.readiness = lambda: ["waiting for the Lease"]
+        election = Election(process.client, namespace, LEASE, identity or socket.gethostname())
+        await election.lead(lambda: run_agent(process, settings, local))
+
+    run_process("gpufleet-agent", ProcessOptions(listen, log_level, watch_idle_seconds, kubeconfig, context), main)
+
+
+@commands.command("agent-mode")
+def agent_mode(
+    mode: Annotated[ModeName, typer.Argument(case_sensitive=False, help="drain and self-destruct end every instance.")],
+    namespace: Namespace = "gpufleet-system",
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Stop this cluster's agent from taking work, have it give up its work, or let it work again."""
+    import asyncio
+
+    from gpufleet.dispatch.agent.mode import Mode, store_mode
+    from gpufleet.kube.client import Client
+
+    async def store() -> None:
+        async with Client("gpufleet", kubeconfig, context) as client:
+            await store_mode(client, namespace, Mode[mode.name])
+
+    asyncio.run(store())
+    print(f"The agent's mode is now {Mode[mode.name]}, unless its maintenanceMode setting is stricter.")

@@ -1,0 +1,101 @@
+{{- if (.Values.agent).enabled }}
+{{- $agent := .Values.agent }}
+{{- $cluster := required "set agent.config.clusterId to this cluster's name at the hub" $agent.config.clusterId }}
+{{- $_ := required "set agent.config.hubUrl" $agent.config.hubUrl }}
+{{- if ne (eq $agent.signIn "oauth") (hasKey $agent.config "oauth") }}
+{{- fail "agent.signIn oauth and agent.config.oauth go together" }}
+{{- end }}
+{{- $projected := eq $agent.signIn "projectedToken" }}
+{{- $config := mergeOverwrite (dict "pushJwks" $projected) (deepCopy $agent.config) | toJson }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: gpufleet-agent
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "gpufleet.labels" "agent" | nindent 4 }}
+data:
+  config.json: {{ quote $config }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: gpufleet-agent
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "gpufleet.labels" "agent" | nindent 4 }}
+spec:
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {{- include "gpufleet.labels" "agent" | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "gpufleet.labels" "agent" | nindent 8 }}
+      annotations:
+        gpufleet.dev/config: {{ sha256sum $config | quote }}
+    spec:
+      serviceAccountName: gpufleet-agent
+      priorityClassName: {{ quote $agent.priorityClassName }}
+      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+      nodeSelector: {{ merge (dict) $agent.nodeSelector (dict "kubernetes.io/os" "linux") | toJson }}
+      # It reports the instances that a hold evicts, so it must be able to run when every node is held.
+      tolerations: {{ append $agent.tolerations (dict "key" "gpufleet.dev/held" "operator" "Exists") | toJson }}
+      enableServiceLinks: false
+      containers:
+        - name: agent
+          image: {{ include "gpufleet.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - agent
+            - --namespace={{ .Release.Namespace }}
+            - --config=/etc/gpufleet/config/config.json
+            - --credential-file=/etc/gpufleet/sign-in/credential
+            {{- if $agent.caConfigMap }}
+            - --ca-file=/etc/gpufleet/ca/ca.crt
+            {{- end }}
+            {{- include "gpufleet.processArgs" . | nindent 12 }}
+          env:
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - {name: TMPDIR, value: /scratch}
+            {{- include "gpufleet.processEnv" . | nindent 12 }}
+            {{- with $agent.env }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          {{- include "gpufleet.processProbes" . | nindent 10 }}
+          resources: {{ toJson $agent.resources }}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: config, mountPath: /etc/gpufleet/config, readOnly: true}
+            - {name: sign-in, mountPath: /etc/gpufleet/sign-in, readOnly: true}
+            - {name: scratch, mountPath: /scratch}
+            {{- if $agent.caConfigMap }}
+            - {name: ca, mountPath: /etc/gpufleet/ca, readOnly: true}
+            {{- end }}
+      volumes:
+        - name: config
+          configMap: {name: gpufleet-agent}
+        - name: sign-in
+          {{- if $projected }}
+          projected:
+            sources:
+              - serviceAccountToken:
+                  path: credential
+                  audience: {{ printf "nvcf-icms:%s" $cluster | quote }}
+                  expirationSeconds: 3600
+          {{- else }}
+          secret: {secretName: {{ quote $agent.credentialSecret }}}
+          {{- end }}
+        - name: scratch
+          emptyDir: {}
+        {{- if $agent.caConfigMap }}
+        - name: ca
+          configMap: {name: {{ quote $agent.caConfigMap }}}
+        {{- end }}
+{{- end }}

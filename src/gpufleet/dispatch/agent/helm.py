@@ -1,0 +1,134 @@
+"""Renders a tenant's chart with `helm template`, which gets no way to reach the cluster."""
+
+import asyncio
+import os
+import re
+import ssl
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+import msgspec
+
+from gpufleet.api.documents import parse_documents
+from gpufleet.api.errors import FleetError, InputError
+from gpufleet.api.meta import Manifest
+from gpufleet.dispatch.agent.settings import Local
+from gpufleet.dispatch.agent.sign_in import reaching
+
+RELEASE = "mini-service"
+MAX_CHART_BYTES = 20 << 20
+MAX_OUTPUT_BYTES = 4 << 20
+RENDER_SECONDS = 120
+
+_PLAIN_URL = re.compile(r"(https?|oci)://[-.:\[\]\w]+(/[-+~:@\w][-+.~:@\w]*)+", re.ASCII)
+_PASSED_ON = ("PATH", "HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY", "https_proxy", "http_proxy", "no_proxy")
+
+
+@dataclass(repr=False)
+class Chart:
+    url: str
+    values: bytes
+    logins: dict[str, str]  # base64 of user:password, by host
+
+    @property
+    def host(self) -> str:
+        return self.url.partition("://")[2].partition("/")[0]
+
+
+def check_allowed(url: str, prefixes: Sequence[str]) -> None:
+    """A prefix ends at a slash, and nothing in the URL can lead back out of it."""
+    if not _PLAIN_URL.fullmatch(url):
+        raise InputError("helmChart must be an https, http or oci URL with no user, query, escapes or dot segments")
+    if not any(url.startswith(prefix.rstrip("/") + "/") for prefix in prefixes):
+        raise InputError(f"chart {url} is not under any of this cluster's charts.allowedPrefixes")
+
+
+class Helm:
+    def __init__(self, session: aiohttp.ClientSession, local: Local, tls: ssl.SSLContext) -> None:
+        self._session = session
+        self._local = local
+        self._tls = tls
+        self._turn = asyncio.Semaphore(2)
+
+    async def render(self, chart: Chart, namespace: str, kubernetes_version: str) -> list[Manifest]:
+        async with self._turn:
+            with tempfile.TemporaryDirectory() as name:
+                home = Path(name)
+                (home / "values.json").write_bytes(chart.values)
+                # A chart's schema can name any URL or file for Helm to read.
+                arguments = ["--values=values.json", "--include-crds", "--skip-tests", "--skip-schema-validation"]
+                arguments += [f"--namespace={namespace}", f"--kube-version={kubernetes_version}"]
+                if chart.url.startswith("oci:"):
+                    logins = {
+                        "auths": {chart.host: {"auth": chart.logins[chart.host]}} if chart.host in chart.logins else {}
+                    }
+                    (home / "logins.json").write_bytes(msgspec.json.encode(logins))
+                    await self._run(home, "pull", "--registry-config=logins.json", chart.url)
+                    archive = next(home.glob("*.tgz"))
+                else:
+                    archive = home / "chart.tgz"
+                    await self._download(chart, archive)
+                output = await self._run(home, "template", *arguments, RELEASE, str(archive))
+        return await asyncio.to_thread(parse_documents, output, "the rendered chart")
+
+    async def _download(self, chart: Chart, archive: Path) -> None:
+        """Not with Helm, which takes a password only on its command line and a download of any size."""
+        headers = {"Authorization": f"Basic {chart.logins[chart.host]}"} if chart.host in chart.logins else {}
+        options = reaching(chart.url, "", self._tls)
+        options["timeout"] = aiohttp.ClientTimeout(total=RENDER_SECONDS)
+        try:
+            async with self._session.get(chart.url, headers=headers, auto_decompress=False, **options) as response:
+                if response.status != 200:
+                    lasting = response.status < 500 and response.status != 429
+                    raise (InputError if lasting else FleetError)(f"{chart.url}: {response.status} {response.reason}")
+                archive.write_bytes(await _at_most(response.content, MAX_CHART_BYTES, "the chart"))
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise FleetError(f"cannot fetch {chart.url}: {str(error) or 'timed out'}") from None
+        except ValueError:
+            raise InputError(f"the credentials for {chart.host} are malformed") from None
+
+    async def _run(self, home: Path, *arguments: str) -> bytes:
+        environment = {key: os.environ[key] for key in _PASSED_ON if key in os.environ} | {"HOME": str(home)}
+        if self._local.ca_file:
+            environment["SSL_CERT_FILE"] = str(self._local.ca_file.absolute())
+        with (home / "errors").open("w+b") as errors:
+            try:
+                helm = await asyncio.create_subprocess_exec(
+                    self._local.helm,
+                    *arguments,
+                    cwd=home,
+                    env=environment,
+                    stdin=asyncio.subprocess.DEVNULL,
+                    stdout=asyncio.subprocess.PIPE,
+                    stderr=errors,
+                )
+            except OSError as error:
+                raise FleetError(f"cannot run {self._local.helm}: {error.strerror}") from None
+            try:
+                async with asyncio.timeout(RENDER_SECONDS):
+                    assert helm.stdout
+                    output = await _at_most(helm.stdout, MAX_OUTPUT_BYTES, "the rendered chart")
+                    await helm.wait()
+            except TimeoutError:
+                raise InputError(f"helm {arguments[0]} took more than {RENDER_SECONDS} s") from None
+            finally:
+                if helm.returncode is None:
+                    helm.kill()
+                    await helm.communicate()
+            if helm.returncode:
+                errors.seek(0)
+                said = errors.read(1000).decode(errors="replace").strip()
+                raise (FleetError if arguments[0] == "pull" else InputError)(f"helm {arguments[0]} failed: {said}")
+        return output
+
+
+async def _at_most(stream: asyncio.StreamReader | aiohttp.StreamReader, limit: int, what: str) -> bytes:
+    data = bytearray()
+    while chunk := await stream.read(1 << 16):
+        data += chunk
+        if len(data) > limit:
+            raise InputError(f"{what} is larger than {limit >> 20} MiB")
+    return bytes(data)

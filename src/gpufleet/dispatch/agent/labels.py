@@ -1,0 +1,45 @@
+"""The labels and annotations of what the agent creates. A label finds an object; only an owner's UID proves it ours."""
+
+import re
+
+from gpufleet.api.names import GROUP, digest
+from gpufleet.api.workload import WorkloadRequest, WorkloadType
+
+AGENT = f"{GROUP}/agent"  # its value is the agent's workload namespace
+REQUEST = f"{GROUP}/request"
+INSTANCE = f"{GROUP}/instance"
+TENANT = f"{GROUP}/tenant"
+GPUS = f"{GROUP}/gpus"
+FINALIZER = f"{GROUP}/instances"
+INSTANCE_TYPE = "nvca.nvcf.nvidia.io/instance-type"
+
+_VALUE = re.compile(r"([A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?)?")
+
+
+def label_value(text: str) -> str:
+    """The text itself where a label can hold it, and otherwise something like it that stays distinct."""
+    if _VALUE.fullmatch(text):
+        return text
+    return f"{re.sub(r'[^-_.A-Za-z0-9]', '-', text)[:52]}-{digest(text)}".lstrip("-_.")
+
+
+def labels_of(request: WorkloadRequest) -> dict[str, str]:
+    spec = request.spec
+    labels = {
+        AGENT: request.metadata.labels[AGENT],
+        REQUEST: request.name,
+        TENANT: digest(spec.tenant),
+        "icms-request-id": spec.request_id,
+        "nvcf.nvidia.io/message-batch-id": spec.message_batch_id,
+        "nca-id": f"nca-{spec.tenant}-nca",
+        "gpu-name": spec.gpu,
+    }
+    if spec.type is WorkloadType.TASK:
+        labels["task-id"] = spec.workload_id
+    else:
+        labels |= {"function-id": spec.workload_id, "function-version-id": spec.version_id}
+    return {key: label_value(value) for key, value in labels.items()}
+
+
+def request_of(instance_id: str) -> str:
+    return instance_id.partition("-")[2]

@@ -1,0 +1,195 @@
+"""What a creation message asks to run, read and checked. All that is wrong with it is an InputError."""
+
+import shlex
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import msgspec
+
+from gpufleet.api.documents import parse_documents
+from gpufleet.api.errors import InputError
+from gpufleet.api.meta import Manifest, Model
+from gpufleet.api.workload import Form, WorkloadRequestSpec
+from gpufleet.dispatch.agent.helm import Chart, check_allowed
+from gpufleet.dispatch.agent.settings import Settings
+from gpufleet.dispatch.messages import (
+    Creation,
+    decode_container_environment,
+    decode_environment,
+    duration_seconds,
+    from_base64,
+    to_base64,
+)
+
+T = TypeVar("T")
+
+WORKLOAD_CREDENTIALS = "CONTAINER_REGISTRIES_CREDENTIALS"
+WORKER_CREDENTIAL = "SIDECAR_REGISTRY_CREDENTIAL"
+CHART_CREDENTIALS = "HELM_REGISTRIES_CREDENTIALS"
+VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
+MAX_VARIABLES = 1000
+MAX_PULL_SECRETS = 20
+
+_KINDS = {
+    "POD_SPEC": ("v1", "Pod"),
+    "SECRET_SPEC": ("v1", "Secret"),
+    "CONFIGMAP_SPEC": ("v1", "ConfigMap"),
+    "INIT_CACHE_JOB_SPEC": ("batch/v1", "Job"),
+    "BD_CREATE_SPEC": ("v1", "PersistentVolumeClaim"),
+}
+
+
+class Auths(Model, omit_defaults=False):
+    auths: dict[str, dict[str, Any]] = {}
+
+
+class _Credentials(Model):
+    secrets: tuple[Auths, ...] = msgspec.field(default=(), name="k8sSecrets")
+
+
+class _ChartArtifact(Model):
+    helm_chart: str = ""
+    repository: str = ""
+    chartname: str = ""
+    version: str = ""
+    values: bytes | None = None
+
+
+class _ChartKey(Model):
+    api_key: str
+
+
+@dataclass(repr=False)
+class Launch:
+    message: Creation
+    # The variables of the init and utils containers, which also name every image.
+    worker: dict[str, str]
+    workload: dict[str, str] = field(default_factory=dict)
+    image: str = ""
+    args: list[str] = field(default_factory=list)
+    port: int = 0
+    grace_seconds: int = 120
+    workload_auths: tuple[Auths, ...] = ()
+    worker_auths: tuple[Auths, ...] = ()
+    chart: Chart | None = None
+    artifacts: list[Manifest] = field(default_factory=list)
+    cache_artifacts: dict[str, Manifest] = field(default_factory=dict)  # by kind
+
+    @property
+    def init_image(self) -> str:
+        return self.worker.get("INIT_CONTAINER", "")
+
+    @property
+    def utils_image(self) -> str:
+        return self.worker.get("UTILS_CONTAINER", "")
+
+
+def read_launch(message: Creation, spec: WorkloadRequestSpec, settings: Settings) -> Launch:
+    given = message.launch_specification
+    overrides = {key: str(value) for key, value in settings.environment.items()}
+    variables = decode_environment(given.environment) | overrides
+    _refuse_unsupported(message, variables)
+    for name, duration in (("maxQueued", given.max_queued_duration), ("maxRuntime", given.max_runtime_duration)):
+        duration_seconds(duration, f"{name}Duration")
+    launch = Launch(message, variables)
+    launch.workload_auths = _decoded(
+        variables.pop(WORKLOAD_CREDENTIALS, ""), _Credentials, WORKLOAD_CREDENTIALS
+    ).secrets
+    worker_auths = _decoded(variables.pop(WORKER_CREDENTIAL, ""), Auths, WORKER_CREDENTIAL)
+    launch.worker_auths = (worker_auths,) if worker_auths.auths else ()
+    chart_auths = _decoded(variables.pop(CHART_CREDENTIALS, ""), _Credentials, CHART_CREDENTIALS).secrets
+    if given.termination_grace_period_duration:
+        launch.grace_seconds = duration_seconds(
+            given.termination_grace_period_duration, "terminationGracePeriodDuration"
+        )
+    if given.helm_chart:
+        values = from_base64(given.configuration, "configuration")
+        logins = {host: str(login.get("auth", "")) for each in chart_auths for host, login in each.auths.items()}
+        launch.chart = Chart(given.helm_chart, values, logins)
+    _read_artifacts(launch)
+    if launch.chart:
+        check_allowed(launch.chart.url, settings.charts.allowed_prefixes)
+    elif spec.nodes > 1:
+        raise InputError(f"instance type {spec.instance_type} has several nodes, which only a Helm chart can use")
+    if spec.form is Form.CONTAINER:
+        _read_container(launch, "TASK" if message.task_details else "INFERENCE")
+    launch.workload |= overrides
+    if max(len(launch.worker), len(launch.workload)) > MAX_VARIABLES or len(launch.workload_auths) > MAX_PULL_SECRETS:
+        raise InputError(f"the limits are {MAX_VARIABLES} variables and {MAX_PULL_SECRETS} registry credentials")
+    if VISIBLE_DEVICES in launch.worker | launch.workload:
+        raise InputError(f"{VISIBLE_DEVICES} may not be set, as it could give a container another's GPUs")
+    return launch
+
+
+def _refuse_unsupported(message: Creation, variables: dict[str, str]) -> None:
+    kind = message.function_details.function_type.upper() if message.function_details else ""
+    closed = {
+        "low-latency streaming (functionType STREAMING)": kind == "STREAMING",
+        "GXCache": any("GXCACHE" in key.upper() for key in variables),
+    }
+    absent = {
+        f"functionType {kind}": kind not in ("", "DEFAULT"),
+        "telemetries": message.launch_specification.telemetries,
+        "the secrets agent (SECRETS_ASSERTION_TOKEN)": variables.get("SECRETS_ASSERTION_TOKEN"),
+    }
+    for name in (name for name, asked in closed.items() if asked):
+        raise InputError(f"{name} needs NVIDIA's closed services, and is not supported")
+    for name in (name for name, asked in absent.items() if asked):
+        raise InputError(f"{name} is not supported")
+    if message.launch_specification.result_handling_strategy == "UPLOAD" and not variables.get("UTILS_CONTAINER"):
+        raise InputError("resultHandlingStrategy UPLOAD needs a UTILS_CONTAINER to do the upload")
+
+
+def _decoded(text: str, cls: type[T], what: str) -> T:
+    try:
+        return msgspec.json.decode(from_base64(text, what) or b"{}", type=cls)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(f"{what} is malformed: {error}") from None
+
+
+def _read_container(launch: Launch, prefix: str) -> None:
+    variables, key = launch.worker, f"{prefix}_CONTAINER"
+    launch.image = variables.get(key) or launch.message.launch_specification.container_image
+    if not launch.image:
+        raise InputError(f"the environment has no {key}, so there is no image to run")
+    try:
+        launch.args = shlex.split(variables.get(f"{key}_ARGS", ""))
+    except ValueError as error:
+        raise InputError(f"{key}_ARGS cannot be split: {error}") from None
+    launch.workload = decode_container_environment(variables.get(f"{key}_ENV", ""), f"{key}_ENV")
+    port = variables.get("INFERENCE_PORT") or "0"
+    if not (port.isdecimal() and len(port) < 6 and int(port) < 65536):
+        raise InputError("INFERENCE_PORT is not a port number")
+    launch.port = int(port)
+    if variables.get("INFERENCE_HEALTH_ENDPOINT") and not launch.port:
+        raise InputError("INFERENCE_HEALTH_ENDPOINT needs INFERENCE_PORT")
+
+
+def _read_artifacts(launch: Launch) -> None:
+    key = ""
+    for artifact in launch.message.launch_artifacts:
+        name, text = artifact.artifact_type, artifact.artifact_spec
+        if name == "HELM_CREDS":
+            key = _decoded(text, _ChartKey, name).api_key
+        elif name == "HELM_CHART":
+            chart = _decoded(text, _ChartArtifact, name)
+            url = chart.helm_chart or f"{chart.repository}/charts/{chart.chartname}-{chart.version}.tgz"
+            launch.chart = Chart(url, chart.values or b"", {})
+        elif name in _KINDS:
+            api_version, kind = _KINDS[name]
+            for document in parse_documents(from_base64(text, name), name):
+                if document.get("kind", kind) != kind:
+                    raise InputError(f"{name} must hold a {kind}")
+                item = document | {"apiVersion": api_version, "kind": kind}
+                if kind in ("Job", "PersistentVolumeClaim"):
+                    launch.cache_artifacts[kind] = item
+                else:
+                    launch.artifacts.append(item)
+        else:
+            raise InputError(f"the launch artifact type {name} is not supported")
+    if launch.chart and key:
+        launch.chart.logins[launch.chart.host] = to_base64(f"$oauthtoken:{key}".encode())
+    if launch.message.launch_artifacts and not (
+        launch.chart or any(each["kind"] == "Pod" for each in launch.artifacts)
+    ):
+        raise InputError("the launch artifacts have neither a POD_SPEC nor a HELM_CHART")

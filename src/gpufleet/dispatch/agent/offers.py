@@ -1,0 +1,180 @@
+"""What a node offers: its GPUs by model, how many are healthy, and how a pod asks for them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
+
+from gpufleet.api.core import Node
+from gpufleet.api.health import Health
+from gpufleet.api.meta import Manifest
+from gpufleet.api.names import DRIVER, VENDOR_DRIVERS, is_gpu_resource
+from gpufleet.api.resource import Taint, Toleration
+from gpufleet.dispatch.agent.labels import INSTANCE_TYPE, label_value
+from gpufleet.dispatch.agent.objects import Card, Slice, SliceDevice
+from gpufleet.dispatch.agent.settings import Settings
+
+GPU_DRIVERS = VENDOR_DRIVERS | {DRIVER}
+GPU_TAINTS = ("nvidia.com/gpu", "amd.com/gpu")
+NAME_LABEL = "nvca.nvcf.nvidia.io/gpu.product"
+PASSTHROUGH = "nvidia.com/pgpu"
+
+_BRANDS = {"NVIDIA", "GEFORCE", "TESLA", "QUADRO", "AMD", "INSTINCT", "RADEON", "INTEL", "ARC", "DATA", "CENTER", "GPU"}
+_FAMILIES = {"RTX", "GTX", "RX", "PRO", "FLEX", "MAX"}
+_QUANTITY = re.compile(r"(\d+(?:\.\d+)?(?:[eE]\d+)?)(m|[kMGTPE]|[KMGTPE]i)?")
+
+
+class Route(NamedTuple):
+    """An extended resource, or else a DRA driver's devices whose attribute has a value."""
+
+    resource: str = ""
+    driver: str = ""
+    attribute: str = ""
+    product: str = ""
+
+
+@dataclass(frozen=True)
+class Offer:
+    node: str
+    gpu: str
+    route: Route
+    value: str  # of its instance types
+    label: str  # the node's instance-type label, which is that of the first where it has several models
+    total: int
+    healthy: int  # none on a node that takes no pods
+    devices: tuple[str, ...] = ()  # the healthy ones, as driver/pool/device
+    gpu_memory: int = 0
+    driver_version: str = ""
+    cpu: float = 0  # these three are one GPU's share of the node
+    memory: float = 0
+    storage: float = 0
+    architecture: str = ""
+
+
+class _Found(NamedTuple):
+    product: str
+    route: Route
+    total: int
+    healthy: int
+    memory: int
+    driver_version: str
+    devices: tuple[str, ...] = ()
+
+
+def quantity(text: object) -> float:
+    """A Kubernetes quantity, or 0."""
+    found = _QUANTITY.fullmatch(str(text))
+    if not found:
+        return 0
+    unit = found[2] or ""
+    power = "KMGTPE".index(unit[0].upper()) + 1 if unit not in ("", "m") else 0
+    return float(float(found[1]) * (0.001 if unit == "m" else (1024 if unit.endswith("i") else 1000) ** power))
+
+
+def gpu_name(product: str) -> str:
+    """`NVIDIA-A100-SXM4-80GB` and `NVIDIA A100-SXM4-80GB` are both `A100`."""
+    product, _, profile = re.sub(r"\((R|TM)\)|-SHARED$", "", product.upper()).partition("-MIG-")
+    words = [word for word in re.split(r"[^A-Z0-9]+", product) if word and word not in _BRANDS]
+    if not words:
+        return ""
+    taken = 1
+    while taken < len(words) and words[taken - 1] in _FAMILIES:
+        taken += 1
+    name = "".join(words[:taken]) + ("Ti" if words[taken : taken + 1] == ["TI"] else "")
+    return f"{name}-MIG-{re.sub(r'[^a-z0-9]', '-', profile.lower())}" if profile else name
+
+
+def is_gpu(resource: str) -> bool:
+    return is_gpu_resource(resource) or resource == PASSTHROUGH
+
+
+def tolerations(settings: Settings) -> list[Manifest]:
+    return [*({"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in GPU_TAINTS), *settings.tolerations]
+
+
+def takes_pods(node: Node, settings: Settings) -> bool:
+    ours = msgspec.convert(tolerations(settings), list[Toleration])
+    taints = (
+        Taint(each.key, each.effect, each.value) for each in node.spec.taints if each.effect != "PreferNoSchedule"
+    )
+    tolerated = all(any(each.tolerates(taint) for each in ours) for taint in taints)
+    return node.ready and tolerated and not node.spec.unschedulable and not node.deleting
+
+
+def offers_of(node: Node, slices: Iterable[Slice], cards: Sequence[Card], settings: Settings) -> list[Offer]:
+    """An offer whose model nothing names has an empty `gpu`."""
+    found = sorted(_from_slices(slices)) or sorted(_from_plugins(node, cards))
+    labels, allocatable = node.metadata.labels, node.status.allocatable
+    gpus = sum(each.total for each in found)
+    is_open = bool(found) and takes_pods(node, settings)
+    label = labels.get(INSTANCE_TYPE, "")
+    offers = []
+    for each in found:
+        name = (len(found) == 1 and labels.get(NAME_LABEL)) or gpu_name(each.product)
+        value = (len(found) == 1 and label) or label_value(f"{settings.provider}.GPU.{name}")
+        label = label or (name and value)
+        offers.append(
+            Offer(
+                node=node.name,
+                gpu=name,
+                route=each.route,
+                value=value,
+                label=label,
+                total=each.total,
+                healthy=each.healthy if is_open else 0,
+                devices=each.devices,
+                gpu_memory=each.memory,
+                driver_version=each.driver_version,
+                cpu=quantity(allocatable.get("cpu")) / gpus,
+                memory=quantity(allocatable.get("memory")) / gpus,
+                storage=quantity(allocatable.get("ephemeral-storage")) / gpus,
+                architecture=node.status.node_info.architecture,
+            )
+        )
+    return offers
+
+
+def _from_slices(slices: Iterable[Slice]) -> Iterator[_Found]:
+    specs = [each.spec for each in slices if each.spec.driver in GPU_DRIVERS]
+    groups: dict[Route, dict[str, SliceDevice]] = defaultdict(dict)
+    for spec in specs:
+        if any(other.pool.name == spec.pool.name and other.pool.generation > spec.pool.generation for other in specs):
+            continue
+        for device in spec.devices or ():
+            if device.text("type") in ("", "gpu", "amdgpu"):
+                attribute = "productName" if device.text("productName") else "model"
+                route = Route("", spec.driver, attribute, device.text(attribute))
+                groups[route][f"{spec.driver}/{spec.pool.name}/{device.name}"] = device
+    for route, devices in groups.items():
+        healthy = tuple(key for key, each in devices.items() if all(taint.effect == "None" for taint in each.taints))
+        sample = next(iter(devices.values()))
+        memory = int(quantity(sample.capacity["memory"].value)) if sample.capacity else 0
+        version = sample.text("driverVersionText") or sample.text("driverVersion")
+        yield _Found(route.product, route, len(devices), len(healthy), memory, version, healthy)
+
+
+def _from_plugins(node: Node, cards: Sequence[Card]) -> Iterator[_Found]:
+    labels, status = node.metadata.labels, node.status
+    for resource in filter(is_gpu, status.capacity | status.allocatable):
+        healthy = int(quantity(status.allocatable.get(resource)))
+        total = max(healthy, int(quantity(status.capacity.get(resource))))
+        if not total:
+            continue
+        domain = resource.partition("/")[0]
+        own = [each for each in cards if each.vendor in domain]
+        # A plugin may go on offering a GPU that gpufleet knows to be faulty.
+        if own:
+            well = sum(each.health is Health.HEALTHY and not each.reason for each in own)
+            healthy = min(healthy, total * well // len(own))
+        keys = (f"{resource}.product", f"{domain}/gpu.product", f"{domain}/gpu.product-name", f"{domain}/product")
+        product = next((labels[key] for key in keys if key in labels), own[0].model if own else "")
+        if "/mig-" in resource and "-MIG-" not in product:
+            product += f"-MIG-{resource.partition('/mig-')[2]}"
+        mebibytes = labels.get(f"{resource}.memory") or labels.get(f"{domain}/gpu.memory")
+        memory = int(quantity(mebibytes)) << 20 or (own[0].memory_bytes if own else 0)
+        parts = (labels.get(f"{domain}/cuda.driver.{part}") for part in ("major", "minor", "rev"))
+        version = ".".join(filter(None, parts)) or (own[0].driver_version if own else "")
+        yield _Found(product, Route(resource), total, healthy, memory, version)

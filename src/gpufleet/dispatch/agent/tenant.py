@@ -1,0 +1,142 @@
+"""What a tenant's manifests may ask for. The namespace's Pod Security level and quota stand behind these checks."""
+
+from collections.abc import Iterator
+
+from gpufleet.api.errors import InputError
+from gpufleet.api.meta import Manifest
+from gpufleet.dispatch.agent.launch import VISIBLE_DEVICES
+from gpufleet.dispatch.agent.offers import GPU_TAINTS
+from gpufleet.dispatch.agent.placement import gpus_of
+from gpufleet.dispatch.agent.settings import Settings
+from gpufleet.dispatch.agent.storage import containers_of
+
+MAX_OBJECTS = 300
+MAX_PODS = 100
+
+# In the order in which they are created.
+KINDS = (
+    *(("v1", kind) for kind in ("ServiceAccount", "Secret", "ConfigMap", "PersistentVolumeClaim", "Service")),
+    ("apps/v1", "Deployment"),
+    ("apps/v1", "StatefulSet"),
+    ("batch/v1", "Job"),
+    ("v1", "Pod"),
+)
+_POD_FIELDS = (
+    *("hostNetwork", "hostPID", "hostIPC", "nodeName", "priorityClassName", "priority"),
+    *("resourceClaims", "ephemeralContainers", "schedulingGates"),
+)
+_VOLUMES = {"name", "emptyDir", "configMap", "secret", "downwardAPI", "projected", "persistentVolumeClaim"}
+_RESERVED_KEYS = ("nvsnap.io/", "k8s.v1.cni.cncf.io/", "v1.multus-cni.io/", "cdi.k8s.io/", "gpufleet.dev/")
+_BASELINE_CAPABILITIES = {
+    *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "MKNOD", "NET_BIND_SERVICE"),
+    *("SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
+}
+
+
+def pod_template(item: Manifest) -> Manifest | None:
+    if item["kind"] == "Pod":
+        return item
+    return item["spec"]["template"] if item["kind"] in ("Deployment", "StatefulSet", "Job") else None
+
+
+def replicas(item: Manifest) -> int:
+    """How many of its pods run at once."""
+    count = item["spec"].get("parallelism" if item["kind"] == "Job" else "replicas")
+    return 1 if count is None else max(0, int(count))
+
+
+def runs_at_install(item: Manifest) -> bool:
+    hooks = ((item.get("metadata") or {}).get("annotations") or {}).get("helm.sh/hook")
+    return hooks is None or "install" in hooks
+
+
+def admitted(item: Manifest, settings: Settings) -> Manifest:
+    """The object without what only a server sets. Raises InputError, naming all that it may not have."""
+    metadata = item.get("metadata") or {}
+    title = f"{item.get('kind')} {metadata.get('name', '')}"[:300].strip()
+    if (item.get("apiVersion"), item.get("kind")) not in KINDS:
+        raise InputError(f"{title} is refused: the kinds allowed are {', '.join(kind for _, kind in KINDS)}")
+    if not (isinstance(metadata.get("name"), str) and metadata["name"]):
+        raise InputError(f"{title} has no name")
+    if refused := list(dict.fromkeys(_refusals(item, settings))):
+        raise InputError(f"{title} is refused: it may not have {', '.join(refused)}")
+    kept = {key: metadata[key] for key in ("name", "labels", "annotations") if metadata.get(key)}
+    item = {key: value for key, value in item.items() if key != "status"} | {"metadata": kept}
+    for each in _claims(item):
+        assert settings.charts.persistent_storage
+        each["spec"]["storageClassName"] = settings.charts.persistent_storage.class_name
+    return item
+
+
+def _claims(item: Manifest) -> list[Manifest]:
+    if item["kind"] == "StatefulSet":
+        return item["spec"].get("volumeClaimTemplates") or []
+    return [item] if item["kind"] == "PersistentVolumeClaim" else []
+
+
+def _refusals(item: Manifest, settings: Settings) -> Iterator[str]:
+    yield from _in_metadata(item)
+    spec = item.get("spec") or {}
+    if item["kind"] == "Secret" and item.get("type") == "kubernetes.io/service-account-token":
+        yield "a service account's token"
+    if item["kind"] == "Service":
+        yield from ("externalIPs",) if spec.get("externalIPs") else ()
+        yield from (f"type {spec['type']}",) if spec.get("type") not in (None, "", "ClusterIP") else ()
+    for each in _claims(item):
+        yield from _in_metadata(each)
+        yield from (key for key in ("volumeName", "selector", "dataSource", "dataSourceRef") if each["spec"].get(key))
+        if not settings.charts.persistent_storage:
+            yield "persistent storage, as this cluster sets no charts.persistentStorage"
+    if template := pod_template(item):
+        yield from _in_metadata(template)
+        yield from _in_pod(template["spec"], settings)
+
+
+def _in_metadata(item: Manifest) -> Iterator[str]:
+    metadata = item.get("metadata") or {}
+    yield from (key for key in ("finalizers", "ownerReferences") if metadata.get(key))
+    for key in (*(metadata.get("labels") or ()), *(metadata.get("annotations") or ())):
+        if "gxcache" in key.lower() and not key.endswith("/injected-at"):  # that one opts out
+            yield f"{key} (GXCache needs NVIDIA's closed services)"
+        elif key.startswith(_RESERVED_KEYS) or key == "volume.beta.kubernetes.io/storage-class":
+            yield key
+
+
+def _in_pod(pod: Manifest, settings: Settings) -> Iterator[str]:
+    yield from (key for key in _POD_FIELDS if pod.get(key))
+    if pod.get("runtimeClassName") and not settings.runtime_class_name:
+        yield "runtimeClassName"
+    if pod.get("schedulerName") not in (None, "", "default-scheduler") and not settings.scheduler:
+        yield "schedulerName"
+    tolerated = {*GPU_TAINTS, *(each.get("key") for each in settings.tolerations)}
+    for toleration in pod.get("tolerations") or ():
+        if toleration.get("key") not in tolerated:
+            yield f"a toleration of {toleration.get('key') or 'every taint'}"
+    for volume in pod.get("volumes") or ():
+        yield from (f"a volume of type {key}" for key in volume.keys() - _VOLUMES)
+        if any("serviceAccountToken" in each for each in (volume.get("projected") or {}).get("sources") or ()):
+            yield "a service account's token"
+    apart = ((pod.get("affinity") or {}).get("podAntiAffinity") or {}).get(
+        "requiredDuringSchedulingIgnoredDuringExecution"
+    )
+    if any(term.get("namespaces") or term.get("namespaceSelector") is not None for term in apart or ()):
+        yield "anti-affinity to other namespaces"
+    if any(map(gpus_of, pod.get("initContainers") or ())):
+        yield "GPUs in an init container"
+    for container in containers_of(pod):
+        yield from _in_container(container)
+
+
+def _in_container(container: Manifest) -> Iterator[str]:
+    security, resources = container.get("securityContext") or {}, container.get("resources") or {}
+    if security.get("privileged"):
+        yield "a privileged container"
+    added = (security.get("capabilities") or {}).get("add") or ()
+    yield from (f"capability {each}" for each in added if each not in _BASELINE_CAPABILITIES)
+    if any(port.get("hostPort") for port in container.get("ports") or ()):
+        yield "hostPort"
+    if any(each["name"] == VISIBLE_DEVICES for each in container.get("env") or ()):
+        yield VISIBLE_DEVICES
+    for name in (*(resources.get("limits") or ()), *(resources.get("requests") or ())):
+        if name.startswith("deviceclass.resource.kubernetes.io/"):
+            yield name

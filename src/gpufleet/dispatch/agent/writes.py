@@ -1,0 +1,75 @@
+"""Writes that may be repeated."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from http import HTTPStatus
+from typing import ParamSpec, TypeVar
+
+import msgspec
+
+from gpufleet.api.errors import InputError
+from gpufleet.api.meta import Kind, Manifest, Object
+from gpufleet.kube.client import ApiError, Client, path_of
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+CONCURRENT_CALLS = 10
+
+
+def manifest(api_version: str, kind: str, name: str, **fields: object) -> Manifest:
+    return {"apiVersion": api_version, "kind": kind, "metadata": {"name": name}, **fields}
+
+
+def with_metadata(
+    item: Manifest, namespace: str, labels: dict[str, str] | None = None, owner: Object | None = None
+) -> Manifest:
+    metadata = item["metadata"] | {"namespace": namespace}
+    metadata["labels"] = (metadata.get("labels") or {}) | (labels or {})
+    if owner:
+        metadata["ownerReferences"] = [owner.as_owner()]
+    return item | {"metadata": metadata}
+
+
+async def create_once(client: Client, item: Manifest, owner: Object | None = None) -> Object:
+    """Creates the object, or finds it there already. One that `owner` does not own is never adopted."""
+    name, namespace = item["metadata"]["name"], item["metadata"].get("namespace", "")
+    kind = Kind(item["apiVersion"], item["kind"], f"{item['kind'].lower()}s")
+    query = {"fieldManager": client.manager, "fieldValidation": "Strict"}
+    try:
+        return msgspec.json.decode(await client.request("POST", path_of(kind, namespace), query, item), type=Object)
+    except ApiError as error:
+        if error.status != HTTPStatus.CONFLICT:
+            raise
+    found = msgspec.json.decode(await client.request("GET", path_of(kind, namespace, name)), type=Object)
+    if owner and not owner.owns(found):
+        raise InputError(f"{kind.name} {found.key} already exists, and belongs to someone else")
+    return found
+
+
+async def all_of(calls: Iterable[Awaitable[R]]) -> list[R]:
+    """Runs a few at a time, and raises the first error only when all have ended, so that none is left in flight."""
+    turn = asyncio.Semaphore(CONCURRENT_CALLS)
+
+    async def in_turn(call: Awaitable[R]) -> R:
+        async with turn:
+            return await call
+
+    results: list[R] = []
+    for result in await asyncio.gather(*map(in_turn, calls), return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+        results.append(result)
+    return results
+
+
+async def patiently(call: Callable[P, Awaitable[R]], *arguments: P.args, **options: P.kwargs) -> R:
+    """In a new namespace, rights, quota and the default service account each take a moment to come into force."""
+    for delay in (0.05, 0.1, 0.2, 0.5, 1, 2):
+        try:
+            return await call(*arguments, **options)
+        except ApiError as error:
+            if error.status != HTTPStatus.FORBIDDEN:
+                raise
+        await asyncio.sleep(delay)
+    return await call(*arguments, **options)

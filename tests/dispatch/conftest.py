@@ -1,0 +1,18 @@
+import pytest
+
+from gpufleet.lab.servers import NatsServer
+from tests.dispatch.rig import Rig
+
+
+@pytest.fixture(scope="module")
+def nats_server(tmp_path_factory):
+    with NatsServer(tmp_path_factory.mktemp("nats")) as server:
+        yield server
+
+
+@pytest.fixture
+async def rig(client, control_plane, nats_server, tmp_path):
+    """With one node of four H100s. The agent is not yet started."""
+    async with Rig(client, control_plane.kubeconfig, nats_server, tmp_path) as rig:
+        await rig.add_node()
+        yield rig
