@@ -42,7 +42,8 @@ async def stop(task):
 
 
 class Cluster:
-    def __init__(self, plane, client, registry):
+    def __init__(self, plane, client, registry, namespace=NAMESPACE):
+        self.namespace = namespace
         self.plane, self.client, self.registry, self.name = plane, client, registry, unique("t")
         self.writes, self.lives, self._operator = [], 0, None
         # By node: the pods that have begun there, and how the node behaves.
@@ -96,7 +97,7 @@ class Cluster:
         return await eventually(reached)
 
     async def made(self, cls=NodeHold):
-        namespace = "" if cls is NodeHold else NAMESPACE
+        namespace = "" if cls is NodeHold else self.namespace
         return await self.client.list(cls, namespace, labels=f"{UPDATE_LABEL}={self.update.metadata.uid}")
 
     async def released(self, deleted=False):
@@ -136,15 +137,15 @@ class Cluster:
             process = Process(client, tasks, 90)
             holds.start(process, Fleet.watch(process), NAMESPACE)
 
-    async def play(self):
+    async def play(self, pause=0.1):
         while True:
             with contextlib.suppress(ApiError):
                 all_holds = await self.client.list(NodeHold)
                 for gpu_node in await self.client.list(GPUNode):
                     await self._play_node(gpu_node, [each for each in all_holds if each.spec.node == gpu_node.name])
-                for pod in await self.client.list(FlashPod, NAMESPACE, labels=ACTION_LABEL):
+                for pod in await self.client.list(FlashPod, self.namespace, labels=ACTION_LABEL):
                     await self._play_kubelet(pod, pod.spec.node_name)
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(pause)
 
     async def _play_node(self, gpu_node, its_holds):
         name, reports, healed = gpu_node.name, [], {}
@@ -174,9 +175,11 @@ class Cluster:
             ended = {"exitCode": code, "message": "Error: no fit" * bool(code), "startedAt": time, "finishedAt": time}
             status = with_state("Failed" if code else "Succeeded", terminated=ended)
         elif pod.ended and pod.deleting:
-            await self.client.request("DELETE", path_of(pod.KIND, NAMESPACE, pod.name), {"gracePeriodSeconds": "0"})
+            await self.client.request(
+                "DELETE", path_of(pod.KIND, self.namespace, pod.name), {"gracePeriodSeconds": "0"}
+            )
         if status:
-            await self.patch_status(FlashPod, pod.name, status, NAMESPACE)
+            await self.patch_status(FlashPod, pod.name, status, self.namespace)
             self.flashes[node] += status["phase"] == "Running" and UPDATE_LABEL in pod.metadata.labels
 
     async def clear(self):

@@ -362,6 +362,7 @@ spec:
                       type: string
                       enum:
                       - Stopped
+                      - Yield
                       - Unfit
                       - Queue
                       - Drain

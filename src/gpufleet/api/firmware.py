@@ -171,6 +171,7 @@ class UpdatePhase(StrEnum):
 
 class NodeStep(StrEnum):
     STOPPED = "Stopped"
+    YIELD = "Yield"
     UNFIT = "Unfit"
     QUEUE = "Queue"
     DRAIN = "Drain"

@@ -8,8 +8,9 @@ from gpufleet.api.batch import Job
 from gpufleet.api.firmware import GPUFirmwareUpdate
 from gpufleet.api.fleetpolicy import halt
 from gpufleet.api.meta import Object
+from gpufleet.api.nodehold import NodeHold
 from gpufleet.firmware.pods import FlashPod
-from gpufleet.firmware.view import UPDATE_LABEL, View
+from gpufleet.firmware.view import UPDATE_LABEL, View, is_upgrade
 from gpufleet.kube.controller import now
 from gpufleet.kube.informer import Informer
 from gpufleet.kube.process import Process
@@ -48,6 +49,7 @@ class Caches:
             holds={each.spec.node: each for each in self.fleet.holds.all() if _uid_of(each) == uid},
             jobs={each.node: each for each in self.jobs.all() if _uid_of(each) == uid},
             pods=dict(pods),
+            upgrades={each.spec.node: each for each in self.fleet.holds.all() if is_upgrade(each)},
         )
 
     def subscribe(self, wake: Callable[[str], None]) -> None:
@@ -70,6 +72,11 @@ class Caches:
                 for pod in self.pods.all():
                     on_object(None, pod)
 
+        def on_hold(old: NodeHold | None, new: NodeHold | None) -> None:
+            for hold in filter(is_upgrade, filter(None, (old, new))):
+                for update in self._updates_by_node[hold.spec.node]:
+                    wake(update.metadata.uid)
+
         def on_policy(*_: object) -> None:
             for update in self.updates.all():
                 wake(update.metadata.uid)
@@ -80,6 +87,7 @@ class Caches:
             for item in informer.all():
                 on_object(None, item)
         self.updates.subscribe(on_update)
+        self.fleet.holds.subscribe(on_hold)
         self.fleet.nodes.subscribe(on_node)
         self.fleet.gpu_nodes.subscribe(on_node)
         self.fleet.policies.subscribe(on_policy)

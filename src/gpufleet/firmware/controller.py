@@ -33,6 +33,7 @@ from gpufleet.usage.fleet import Fleet
 
 WORKERS = 16
 RETRY_SECONDS = 30
+LOOK_FOR_CRD_SECONDS = 10
 # Changes that come together are judged together, as each pass reads the whole fleet.
 GATHER_SECONDS = 0.1
 _REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
@@ -71,7 +72,7 @@ async def _until_served(client: Client) -> None:
             if said != str(error):
                 said = str(error)
                 _log.warning("firmware updates wait for their CRD and the rights to read it", error=said)
-        await asyncio.sleep(RETRY_SECONDS)
+        await asyncio.sleep(LOOK_FOR_CRD_SECONDS)
 
 
 class Rollouts:

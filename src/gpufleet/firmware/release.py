@@ -35,7 +35,7 @@ def changes(update: GPUFirmwareUpdate | None, view: View) -> Changes:
     found = Changes()
     for node in {*steps, *view.holds, *view.jobs, *view.pods}:
         step, hold, job, pods = steps.get(node), view.holds.get(node), view.jobs.get(node), view.pods.get(node, ())
-        wants_hold = step not in (None, NodeStep.STOPPED, NodeStep.UNFIT)
+        wants_hold = step not in (None, NodeStep.STOPPED, NodeStep.YIELD, NodeStep.UNFIT)
         if update and wants_hold and not hold:
             found.create.append(holds.manifest(update, node))
         running = [each for each in pods if not each.ended] if node in view.nodes else []

@@ -147,4 +147,4 @@ def _go_on(
 
 
 def _first_step(view: View, node: str) -> NodeStep:
-    return NodeStep.UNFIT if view.trouble(node) else NodeStep.QUEUE
+    return NodeStep.YIELD if node in view.upgrades else NodeStep.UNFIT if view.trouble(node) else NodeStep.QUEUE

@@ -92,6 +92,9 @@ class Turn:
             return End(Outcome.SKIPPED, "the node is gone, or no longer matches")
         if self.stopped:
             return Wait(NodeStep.STOPPED)
+        if upgrade := view.upgrades.get(self.entry.node):
+            # It uses the GPUs to validate, after its drain's hold has gone. Ours would be Ready just then.
+            return self._until(NodeStep.YIELD, timeouts.drain_seconds, f"NodeHold {upgrade.name}", Outcome.SKIPPED)
         if trouble := view.trouble(self.entry.node):
             # Without our hold, so that a repair can have the node.
             return self._until(NodeStep.UNFIT, timeouts.ready_seconds, trouble, Outcome.SKIPPED)

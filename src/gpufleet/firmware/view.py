@@ -11,7 +11,7 @@ from gpufleet.api.fleetpolicy import Halt
 from gpufleet.api.gpunode import GPU, GPUNode
 from gpufleet.api.health import Health
 from gpufleet.api.names import GROUP, Vendor, bounded_name, digest
-from gpufleet.api.nodehold import NodeHold
+from gpufleet.api.nodehold import NodeHold, Priority, Scope
 from gpufleet.firmware.pods import FlashPod
 from gpufleet.rollout.jobs import ACTION_LABEL
 from gpufleet.rollout.settings import OperatorSettings
@@ -35,6 +35,8 @@ class View:
     holds: Mapping[str, NodeHold] = field(default_factory=dict)
     jobs: Mapping[str, Job] = field(default_factory=dict)
     pods: Mapping[str, Sequence[FlashPod]] = field(default_factory=dict)
+    # By node, the hold with which a driver upgrade keeps it closed until it has validated.
+    upgrades: Mapping[str, NodeHold] = field(default_factory=dict)
 
     def gpus(self, node: str) -> Sequence[GPU]:
         return gpu_node.status.gpus if (gpu_node := self.gpu_nodes.get(node)) else ()
@@ -60,6 +62,10 @@ class View:
             return "the node is not Ready"
         unwell = (f"GPU {gpu.pci} is {gpu.health}" for gpu in self.gpus(name) if gpu.health is not Health.HEALTHY)
         return next(unwell, "")
+
+
+def is_upgrade(hold: NodeHold) -> bool:
+    return hold.admitted and hold.spec.scope is Scope.CLOSE and hold.spec.priority is Priority.ROLLOUT
 
 
 def labels_of(update: GPUFirmwareUpdate) -> dict[str, str]:
