@@ -63,11 +63,23 @@ def hub(
     nats_port: Annotated[int, typer.Option(min=1, max=65535, help="Its port, on the host of --listen.")] = 4222,
     nats_url: Annotated[str | None, typer.Option(help="A running NATS; several, with commas between.")] = None,
     nats_secret_file: Annotated[Path | None, typer.Option(help="The secret that it was configured from.")] = None,
-    nats_ca: Annotated[Path | None, typer.Option(help="The CA of its certificate.")] = None,
-    nats_replicas: Annotated[int, typer.Option(min=1, max=5, help="Copies of each stream there.")] = 1,
+    nats_ca: Annotated[
+        Path | None, typer.Option(envvar="GPUFLEET_HUB_NATS_CA", help="The CA of its certificate.")
+    ] = None,
+    nats_replicas: Annotated[
+        int, typer.Option(envvar="GPUFLEET_HUB_NATS_REPLICAS", min=1, max=5, help="Copies of each stream there.")
+    ] = 1,
     nats_advertise: Annotated[str | None, typer.Option(help="The address at which agents reach NATS.")] = None,
-    offer_timeout: Annotated[str, typer.Option(help="Work that a cluster ignores this long is placed again.")] = "3m",
-    lost_after: Annotated[str, typer.Option(help="A cluster this long silent has its instances replaced.")] = "15m",
+    offer_timeout: Annotated[
+        str,
+        typer.Option(
+            envvar="GPUFLEET_HUB_OFFER_TIMEOUT", help="Work that a cluster ignores this long is placed again."
+        ),
+    ] = "3m",
+    lost_after: Annotated[
+        str,
+        typer.Option(envvar="GPUFLEET_HUB_LOST_AFTER", help="A cluster this long silent has its instances replaced."),
+    ] = "15m",
     log_level: LogLevel = Level.INFO,
 ) -> None:
     """Run the hub, which places functions and tasks on clusters."""

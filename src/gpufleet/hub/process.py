@@ -81,7 +81,7 @@ async def serve(settings: Settings) -> None:
 
 def _application(dispatcher: Dispatcher) -> web.Application:
     routes = [*user_routes.routes(dispatcher), *agent_routes.routes(dispatcher)]
-    app = server.application(routes, partial(dispatcher.database.read, sign_in.caller_of))
+    app = server.application(routes, lambda token: dispatcher.database.read(sign_in.caller_of, token))
     described = openapi.document(routes)
 
     async def describe(_: web.Request) -> web.Response:

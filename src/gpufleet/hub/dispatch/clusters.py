@@ -46,7 +46,7 @@ def configure(
     attributes = None if attributes is None else tuple(filter(None, attributes))
     given = {"region": region, "attributes": attributes, "nvcf_agent": nvcf_agent, "jwks": jwks, "subject": subject}
     _update(db, name, **{key: value for key, value in given.items() if value is not None})
-    keys, subject = db.execute(sql.select(clusters.c["jwks", "subject"]).where(clusters.c.name == name)).one()
+    keys, subject = db.execute(sql.select(*clusters.c["jwks", "subject"]).where(clusters.c.name == name)).one()
     if bool(keys) != bool(subject):
         raise InputError("to sign in by service account, a cluster needs both --jwks and --service-account")
 

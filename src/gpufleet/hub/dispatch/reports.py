@@ -69,7 +69,7 @@ def report(db: sql.Connection, cluster: str, request: str, pod: str, news: Insta
 
 
 def known(db: sql.Connection, cluster: str) -> KnownInstances:
-    query = sql.select(instances.c["pod", "request", "state"]).where(
+    query = sql.select(*instances.c["pod", "request", "state"]).where(
         instances.c.cluster == cluster, instances.c.pod.is_not(None), instances.c.state.in_(RESERVING)
     )
     if db.execute(sql.select(clusters.c.nvcf_agent).where(clusters.c.name == cluster)).scalar():

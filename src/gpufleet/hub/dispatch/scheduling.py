@@ -11,11 +11,11 @@ from gpufleet.hub.dispatch.tables import Refusal, Row, State, clusters, instance
 
 REFUSED = "refused"
 
-_SITES = sql.select(clusters.c["name", "region", "attributes", "registration", "heartbeat", "seen"]).order_by("name")
-_RESERVED = sql.select(reservations.c["cluster", "gpu", "node"], sql.func.sum(reservations.c.gpus)).group_by(
+_SITES = sql.select(*clusters.c["name", "region", "attributes", "registration", "heartbeat", "seen"]).order_by("name")
+_RESERVED = sql.select(*reservations.c["cluster", "gpu", "node"], sql.func.sum(reservations.c.gpus)).group_by(
     *reservations.c["cluster", "gpu", "node"]
 )
-_REQUESTS = sql.select(requests.c["id", "kind", "is_chart", "needs", "refusals", "waiting_for"])
+_REQUESTS = sql.select(*requests.c["id", "kind", "is_chart", "needs", "refusals", "waiting_for"])
 _WAITING = _REQUESTS.where(
     requests.c.id.in_(sql.select(instances.c.request).where(instances.c.state == State.QUEUED))
 ).order_by(requests.c.created)

@@ -45,7 +45,7 @@ def _service_account(db: sql.Connection, token: str) -> Caller:
     if not claimed:
         raise jwt.InvalidTokenError(f"its audience must be {protocol.audience('CLUSTER')}")
     name = claimed[1]
-    row = db.execute(sql.select(clusters.c["jwks", "subject"]).where(clusters.c.name == name)).first()
+    row = db.execute(sql.select(*clusters.c["jwks", "subject"]).where(clusters.c.name == name)).first()
     keys = jwt.PyJWKSet.from_json(row.jwks).keys if row and row.jwks else []
     key = next((key for key in keys if key.key_id == unverified["header"].get("kid")), None)
     if not (row and key):

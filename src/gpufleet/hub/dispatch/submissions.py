@@ -27,7 +27,7 @@ def submit(db: sql.Connection, caller: Caller, ask: Submission, key: str | None,
     digest = hashlib.sha256(msgspec.json.encode(ask, order="sorted")).hexdigest()
     if key is not None:
         same_key = (requests.c.owner == caller.name, requests.c.idempotency_key == key)
-        if earlier := db.execute(sql.select(requests.c["id", "digest"]).where(*same_key)).first():
+        if earlier := db.execute(sql.select(*requests.c["id", "digest"]).where(*same_key)).first():
             if earlier.digest != digest:
                 raise RefusedError(409, f"that idempotency key belongs to request {earlier.id}, which is different")
             return views.request(db, caller, earlier.id)
@@ -38,7 +38,7 @@ def submit(db: sql.Connection, caller: Caller, ask: Submission, key: str | None,
     if db.execute(_QUEUED, {"owner": caller.name}).scalar_one() + ask.count > MAX_QUEUED:
         raise RefusedError(429, f"{caller.name} may have at most {MAX_QUEUED} instances waiting for room")
     request = str(uuid.uuid4())
-    stored = {
+    stored: dict[str, object] = {
         "id": request,
         "owner": caller.name,
         "idempotency_key": key,

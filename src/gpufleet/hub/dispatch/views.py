@@ -13,8 +13,8 @@ from gpufleet.hub.tokens import Caller
 
 _NAMES = {State.OFFERED: "Placed", State.ACCEPTED: "Starting", State.STOPPING: "Terminating"}
 _FURTHEST_BEHIND = ("Queued", "Placed", "Starting", "Running", "Terminating", "Failed", "Terminated", "Completed")
-_INSTANCES = sql.select(instances, requests.c["name", "waiting_for"]).join(requests).order_by(instances.c.id)
-_REQUEST = sql.select(requests.c["id", "name", "owner", "kind", "source", "wanted", "created"])
+_INSTANCES = sql.select(instances, *requests.c["name", "waiting_for"]).join(requests).order_by(instances.c.id)
+_REQUEST = sql.select(*requests.c["id", "name", "owner", "kind", "source", "wanted", "created"])
 
 
 def request(db: sql.Connection, caller: Caller, name: str) -> types.Request:

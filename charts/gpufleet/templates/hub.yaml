@@ -1,0 +1,150 @@
+{{- if and .Values.hub .Values.hub.enabled }}
+{{- $hub := .Values.hub }}
+{{- $stateless := and $hub.databaseSecret $hub.nats.url }}
+{{- if and (gt (int $hub.replicas) 1) (not $stateless) }}
+{{- fail "more than one hub needs both hub.databaseSecret and hub.nats.url" }}
+{{- end }}
+{{- if ne (empty $hub.nats.url) (empty $hub.nats.secret) }}
+{{- fail "hub.nats.url and hub.nats.secret go together" }}
+{{- end }}
+{{- $scheme := ternary "HTTP" "HTTPS" (empty $hub.tlsSecret) }}
+apiVersion: v1
+kind: Service
+metadata:
+  name: gpufleet-hub
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "gpufleet.labels" "hub" | nindent 4 }}
+  annotations: {{ toJson $hub.service.annotations }}
+spec:
+  type: {{ $hub.service.type }}
+  selector: {{- include "gpufleet.labels" "hub" | nindent 4 }}
+  ports:
+    - {name: api, port: 8470}
+    {{- if not $hub.nats.url }}
+    - {name: nats, port: 4222}
+    {{- end }}
+{{- if not $stateless }}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: gpufleet-hub
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "gpufleet.labels" "hub" | nindent 4 }}
+  annotations:
+    # It is the only record of what runs on the clusters.
+    helm.sh/resource-policy: keep
+spec:
+  accessModes: [ReadWriteOnce]
+  {{- with $hub.storage.className }}
+  storageClassName: {{ quote . }}
+  {{- end }}
+  resources:
+    requests: {storage: {{ quote $hub.storage.size }}}
+{{- end }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: gpufleet-hub
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "gpufleet.labels" "hub" | nindent 4 }}
+spec:
+  replicas: {{ $hub.replicas }}
+  strategy: {type: {{ if $stateless }}RollingUpdate{{ else }}Recreate{{ end }}}
+  selector:
+    matchLabels: {{- include "gpufleet.labels" "hub" | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "gpufleet.labels" "hub" | nindent 8 }}
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+      nodeSelector: {{ merge (dict) $hub.nodeSelector (dict "kubernetes.io/os" "linux") | toJson }}
+      tolerations: {{ toJson $hub.tolerations }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "gpufleet.labels" "hub" | nindent 14 }}
+      securityContext: {fsGroup: 65532, fsGroupChangePolicy: OnRootMismatch}
+      containers:
+        - name: hub
+          image: {{ include "gpufleet.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - hub
+            - --listen=:8470
+            - --log-level={{ .Values.logLevel }}
+            {{- if $hub.tlsSecret }}
+            - --tls-cert=/etc/gpufleet/tls/tls.crt
+            - --tls-key=/etc/gpufleet/tls/tls.key
+            {{- end }}
+            {{- with $hub.nats.url }}
+            - {{ printf "--nats-url=%s" . | quote }}
+            - --nats-secret-file=/etc/gpufleet/nats/secret
+            {{- end }}
+            {{- with $hub.nats.advertise }}
+            - {{ printf "--nats-advertise=%s" . | quote }}
+            {{- end }}
+          # Variables, so that `kubectl exec ... gpufleet hub token` finds the same database.
+          env:
+            - {name: GPUFLEET_HUB_STATE, value: /var/lib/gpufleet/hub}
+            {{- with $hub.databaseSecret }}
+            - name: GPUFLEET_HUB_DATABASE
+              valueFrom: {secretKeyRef: {name: {{ quote . }}, key: url}}
+            {{- end }}
+            {{- with $hub.env }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          ports:
+            - {name: api, containerPort: 8470}
+          startupProbe:
+            httpGet: {path: /healthz, port: api, scheme: {{ $scheme }}}
+            periodSeconds: 1
+            failureThreshold: 180
+          livenessProbe:
+            httpGet: {path: /healthz, port: api, scheme: {{ $scheme }}}
+            periodSeconds: 20
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /readyz, port: api, scheme: {{ $scheme }}}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources: {{ toJson $hub.resources }}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: state, mountPath: /var/lib/gpufleet}
+            - {name: tmp, mountPath: /tmp}
+            {{- if $hub.tlsSecret }}
+            - {name: tls, mountPath: /etc/gpufleet/tls, readOnly: true}
+            {{- end }}
+            {{- if $hub.nats.url }}
+            - {name: nats, mountPath: /etc/gpufleet/nats, readOnly: true}
+            {{- end }}
+      volumes:
+        - name: state
+          {{- if $stateless }}
+          emptyDir: {}
+          {{- else }}
+          persistentVolumeClaim: {claimName: gpufleet-hub}
+          {{- end }}
+        - {name: tmp, emptyDir: {}}
+        {{- with $hub.tlsSecret }}
+        - name: tls
+          secret: {secretName: {{ quote . }}, defaultMode: 0440}
+        {{- end }}
+        {{- with $hub.nats.secret }}
+        - name: nats
+          secret: {secretName: {{ quote . }}, defaultMode: 0440}
+        {{- end }}
+{{- end }}

@@ -1,0 +1,161 @@
+"""The hub as a server: bad calls, its schema, TLS, replicas, and a NATS that comes and goes."""
+
+import asyncio
+import io
+import json
+import ssl
+from collections import Counter
+from contextlib import suppress
+
+import pytest
+import sqlalchemy as sql
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from gpufleet.api.errors import FleetError
+from gpufleet.dispatch import protocol
+from gpufleet.hub import process, server
+from gpufleet.hub.database import metadata, open_database
+from gpufleet.hub.dispatch import submissions, tables
+from gpufleet.hub.queues.access import Keys
+from gpufleet.lab.pki import Authority
+from gpufleet.lab.servers import NatsServer
+from tests.hub.support import running_hub
+from tests.support import ROOT, eventually
+
+pytestmark = pytest.mark.cluster
+
+SECRET = "s" * 32
+CHART = "oci://charts.example/a"
+BAD_REQUESTS = [
+    ({"count": 0}, 400, "count: Expected `int` >= 1"),
+    ({"count": 1001}, 400, "<= 1000"),
+    ({"imgae": "x"}, 400, "unknown field imgae (is it image?)"),
+    ({"image": ""}, 400, "either an image or a chart"),
+    ({"image": "a\nTASK_CONTAINER=b"}, 400, "image must look like"),
+    ({"chart": "https://me:secret@host/a.tgz"}, 400, "no password"),
+    ({"chart": CHART, "values": json.loads('{"a":' * 70 + "1" + "}" * 70)}, 400, "nested more than 64"),
+    ({"name": "a\0"}, 400, "name"),
+    ({"env": {"A\nB": "c"}}, 400, "name of a variable"),
+    ({"launchEnvironment": {"INFERENCE_CONTAINER": "x"}}, 400, "repeats"),
+    ({"maxRuntimeSeconds": 5}, 400, "needs a task"),
+    ({"needs": {"gpus": 4, "nodes": 2}}, 400, "needs a chart"),
+    ({"needs": {"gpus": 3}}, 422, "3 GPUs on one node; there are: ON-PREM.GPU.H100_1x"),
+    ({"needs": {"gpu": "T4"}}, 422, "there are: H100"),
+    ({"args": ["x" * 300_000]}, 413, "256 KiB"),
+    ({"args": ["'" * 200_000]}, 400, "encoded, the request is larger"),
+]
+
+
+async def test_bad_calls_get_4xx_and_the_cause_and_store_nothing(hub, monkeypatch):
+    assert "no cluster has registered" in await hub.submit(expect=422)
+    east = await hub.cluster(nodes=(0,))
+    for fields, status, cause in BAD_REQUESTS:
+        assert cause in await hub.submit(**fields, expect=status)
+    for raw in (b"", b"{", b"[]", b'{"image": "\xff"}', b'{"image": "\\ud800"}', b'{"a":' + b"[" * 100_000):
+        assert "the body" in await hub.call("POST", "/v1/requests", data=io.BytesIO(raw), expect=400)
+    await hub.call("POST", "/v1/requests", data=io.BytesIO(b" " * 300_000), compress=True, expect=413)
+    for path in ("requests/%00", "instances?limit=0", "instances?clutser=a", f"instances?after={'9' * 30}"):
+        await hub.call("GET", f"/v1/{path}", expect=400)
+    await hub.call("DELETE", f"/v1/instances/i-{'9' * 18}", expect=404)
+    await hub.call("GET", "/v1/nothing", expect=404)
+    await hub.call("PUT", "/v1/requests", expect=405)
+    assert "status" in await east.call("POST", protocol.HEARTBEAT, {"status": "fine"}, expect=400)
+    assert (await hub.call("GET", "/v1/instances?all=true"))["instances"] == []
+
+    monkeypatch.setattr(submissions, "MAX_QUEUED", 3)
+    await hub.submit(count=2)
+    assert "at most 3" in await hub.submit(count=2, expect=429)
+    monkeypatch.setattr(server.Limiter, "admits", lambda *_: False)
+    assert "100 calls a second" in await hub.call("GET", "/v1/clusters", expect=429)
+
+
+async def test_the_openapi_file_is_what_the_hub_serves(tmp_path):
+    async with running_hub(tmp_path) as hub:
+        (served := tmp_path / "openapi.json").write_text(json.dumps(hub.openapi, indent=1) + "\n")
+    assert hub.openapi == json.loads((ROOT / "docs/hub-openapi.json").read_text()), f"if this is meant, copy {served}"
+
+
+async def test_migrations_give_the_schema_of_the_code_and_refuse_a_newer_one(tmp_path, database_url):
+    async def differences():
+        async with open_database(database_url, tmp_path) as database:
+            return await database.read(lambda db: compare_metadata(MigrationContext.configure(db), metadata))
+
+    assert [await differences(), await differences()] == [[], []]
+    async with open_database(database_url, tmp_path) as database:
+        await database.write(lambda db: db.execute(sql.text("UPDATE alembic_version SET version_num = '9999'")))
+    with pytest.raises(FleetError, match="newer gpufleet"):
+        await differences()
+
+
+async def test_tls_covers_the_api_and_nats_and_follows_a_renewal(tmp_path, monkeypatch):
+    monkeypatch.setattr(process, "CERTIFICATE_CHECK_SECONDS", 0.1)
+
+    def issue():
+        authority = Authority(tmp_path / "pki")
+        return authority.issue("hub", "hub", hosts=["127.0.0.1"]), ssl.create_default_context(
+            cafile=authority.certificate
+        )
+
+    identity, trust = issue()
+    async with running_hub(tmp_path, trust=trust, tls_cert=identity.certificate, tls_key=identity.key) as hub:
+        east = await hub.add_cluster("east")
+        await east.register()
+        assert east.nats_url == f"tls://127.0.0.1:{hub.settings.nats_port}"
+        await east.connect(tls=trust)
+        _, renewed = issue()
+
+        async def serves_the_new_one():
+            with suppress(Exception):
+                await hub.call("GET", "/v1/clusters", ssl=renewed)
+                await east.connect(tls=renewed)
+                return True
+
+        await eventually(serves_the_new_one)
+
+
+async def test_what_is_stored_while_nats_is_down_is_published_by_the_next_hub(tmp_path, database_url):
+    with NatsServer(tmp_path / "nats", Keys(SECRET).server_config()) as nats:
+        async with running_hub(tmp_path, database_url, nats_url=nats.url, nats_secret=SECRET) as hub:
+            east = await hub.cluster()
+
+            async def outbox_is_empty():
+                return not await hub.database.read(lambda db: db.execute(sql.select(tables.outbox)).all())
+
+            before = await hub.submit()
+            await eventually(outbox_is_empty)
+            nats.kill()
+            during = await hub.submit()
+            await hub.stop()
+            nats.start()
+            await hub.start()
+            await east.connect()
+            assert [(await east.start()).request_id for _ in range(2)] == [before["id"], during["id"]]
+
+
+async def test_replicas_share_one_ledger(tmp_path, postgresql_url):
+    with NatsServer(tmp_path / "nats", Keys(SECRET).server_config()) as nats:
+        options = {"nats_url": nats.url, "nats_secret": SECRET}
+        async with (
+            running_hub(tmp_path, postgresql_url, **options) as a,
+            running_hub(tmp_path, postgresql_url, **options) as b,
+        ):
+            east = await a.cluster(nodes=(5, 5, 5))
+            calls = [hub.submit(headers={"Idempotency-Key": str(key)}) for key in range(10) for hub in (a, b)]
+            asked = await asyncio.gather(*calls, *(hub.submit() for _ in range(10) for hub in (a, b)))
+            listed = (await b.call("GET", "/v1/instances"))["instances"]
+            assert len({each["id"] for each in asked}) == len(listed) == 30
+            assert Counter(node for each in listed for node in each["gpusByNode"]) == {"n1": 5, "n2": 5, "n3": 5}
+            await a.stop()
+            east.hub = b
+            assert len({(await east.start()).request_id for _ in range(15)}) == 15
+            assert (await east.queues[protocol.CREATE_STREAM].consumer_info()).num_pending == 0
+
+
+async def test_the_hub_outlives_its_database_connections(tmp_path, postgresql_url):
+    async with running_hub(tmp_path, postgresql_url) as hub:
+        east = await hub.cluster()
+        cut = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'hub' AND pid != pg_backend_pid()"
+        await hub.database.read(lambda db: db.execute(sql.text(cut)))
+        request = await eventually(lambda: hub.submit(headers={"Idempotency-Key": "once"}))
+        assert (await east.receive()).request_id == request["id"]
