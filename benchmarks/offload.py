@@ -1,0 +1,171 @@
+"""How fast pods become Slurm jobs, how soon a job's change is on its pod, and what that takes in memory.
+
+Slurm and the API server are real. The jobs are held in the queue, as a thousand could not run here, and each change is
+a `scancel`. The pods are bound before the virtual kubelet starts, and each has the usual service-account token.
+"""
+
+import asyncio
+import json
+import math
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.report import Figure, print_figures
+from gpufleet.kube.client import Client
+from gpufleet.kube.informer import Informer
+from gpufleet.lab.control_plane import ControlPlane
+from gpufleet.lab.processes import Child, reserve_port
+from gpufleet.lab.slurm.cluster import Slurm
+from gpufleet.lab.slurm.site import Site
+from gpufleet.offload.kubelet.objects import BoundPod
+from gpufleet.offload.kubelet.outage import lasting_tolerations
+
+PODS = int(os.environ.get("PODS", "1000"))
+FEW_PODS = 10
+POLL_SECONDS = 5
+CHANGES_A_SECOND, CHANGES = 20, 400
+MAX_MEBIBYTES = 150
+
+
+class Run(NamedTuple):
+    submit_seconds: float
+    p99_seconds: float
+    queries_an_interval: float
+    kubelet_mebibytes: float
+    site_mebibytes: float
+
+
+def bare_loop(directory: Path) -> float:
+    with Slurm(directory) as slurm:
+        (directory / "job.sh").write_text("#!/bin/sh\ntrue\n")
+        loop = f"for _ in $(seq {PODS}); do sbatch --hold --mem=64 job.sh; done"
+        began = time.monotonic()
+        printed = slurm.run("sh", "-ec", loop)
+        seconds = time.monotonic() - began
+    assert printed.count("Submitted") == PODS
+    return seconds
+
+
+def offload(directory: Path, count: int) -> Run:
+    with (
+        ControlPlane(directory / "api", inert=True) as plane,
+        Slurm(directory / "slurm") as slurm,
+        Site(slurm, {"PollSeconds": POLL_SECONDS}) as site,
+    ):
+        return asyncio.run(_measure(plane, slurm, site, count))
+
+
+async def _measure(plane: ControlPlane, slurm: Slurm, site: Site, count: int) -> Run:
+    async with Client("bench", plane.kubeconfig) as client, asyncio.timeout(600):
+        for start in range(0, count, 10):
+            await asyncio.gather(*(client.create(BoundPod, _pod(n)) for n in range(start, min(start + 10, count))))
+        submitted: dict[str, float] = {}
+        failed: dict[str, float] = {}
+
+        def note(_: BoundPod | None, pod: BoundPod | None) -> None:
+            if pod and pod.job_id:
+                submitted.setdefault(pod.job_id, time.monotonic())
+            if pod and pod.status.finished:
+                assert pod.status.reason == "Cancelled", pod.status.message
+                failed.setdefault(pod.job_id, time.monotonic())
+
+        pods = Informer(client, BoundPod, "default")
+        pods.subscribe(note)
+        async with asyncio.TaskGroup() as tasks:
+            watching = tasks.create_task(pods.run())
+            await pods.synced.wait()
+            kubelet = _start_kubelet(plane, site)
+            try:
+                await _until(lambda: '"leading"' in kubelet.log.read_text(), kubelet, 0.01)
+                began = time.monotonic()
+                await _until(lambda: len(submitted) == count, kubelet)
+                assert len(slurm.run("squeue", "--noheader", "--format=%i").split()) == count
+                await _until(lambda: all(map(_is_settled, pods.all())), kubelet, 1)
+
+                queries, changing = _queries(slurm), time.monotonic()
+                cancelled = await _cancel(slurm, list(submitted)[:CHANGES])
+                await _until(lambda: len(failed) == len(cancelled), kubelet)
+                intervals = math.ceil((time.monotonic() - changing) / POLL_SECONDS)
+                delays = sorted(failed[job] - at for job, at in cancelled.items())
+                return Run(
+                    max(submitted.values()) - began,
+                    delays[math.ceil(0.99 * len(delays)) - 1],
+                    (_queries(slurm) - queries) / intervals,
+                    _peak_mebibytes(kubelet.pid),
+                    _peak_mebibytes(site.pid),
+                )
+            finally:
+                kubelet.stop()
+                watching.cancel()
+
+
+def _pod(number: int) -> dict[str, object]:
+    container = {"name": "main", "image": "busybox", "command": ["true"], "resources": {"limits": {"memory": "64Mi"}}}
+    metadata = {"name": f"pod-{number}", "namespace": "default", "annotations": {"slurm-job.vk.io/flags": "--hold"}}
+    return {"metadata": metadata, "spec": {"nodeName": "slurm", "restartPolicy": "Never", "containers": [container]}}
+
+
+def _start_kubelet(plane: ControlPlane, site: Site) -> Child:
+    config = plane.directory / "offload.json"
+    config.write_text(json.dumps({"InterlinkURL": site.url, "VKTokenFile": str(site.token_file), "DisableCSR": True}))
+    with reserve_port() as reservation:
+        port = reservation.getsockname()[1]
+    argv = [sys.executable, "-m", "gpufleet", "offload", "--node=slurm", f"--config={config}", f"--port={port}"]
+    argv += ["--allow-namespace=default", f"--kubeconfig={plane.kubeconfig}", "--listen=127.0.0.1:0"]
+    return Child(argv, plane.directory / "offload.log", env={"PYTHONPATH": os.environ.get("PYTHONPATH", "")})
+
+
+def _is_settled(pod: BoundPod) -> bool:
+    return "JobHeld" in pod.status.message and not lasting_tolerations(pod)
+
+
+async def _until(condition, kubelet: Child, pause: float = 0.1) -> None:
+    while not condition():
+        kubelet.check()
+        await asyncio.sleep(pause)
+
+
+async def _cancel(slurm: Slurm, jobs: list[str]) -> dict[str, float]:
+    """When each was asked for. A few are spread over a whole poll interval, so that they too meet its worst moment."""
+    gap, began = max(1 / CHANGES_A_SECOND, POLL_SECONDS / len(jobs)), time.monotonic()
+    times, commands = {}, []
+    for number, job in enumerate(jobs):
+        await asyncio.sleep(began + number * gap - time.monotonic())
+        times[job] = time.monotonic()
+        commands.append(subprocess.Popen(["scancel", job], env=slurm.environment()))
+    assert not any([await asyncio.to_thread(command.wait) for command in commands])
+    return times
+
+
+def _queries(slurm: Slurm) -> int:
+    """As Slurm's controller counts the site's `squeue --user`."""
+    return sum(map(int, re.findall(r"REQUEST_JOB_USER_INFO\s.*?count:(\d+)", slurm.run("sdiag"))))
+
+
+def _peak_mebibytes(pid: int) -> float:
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory(prefix="gf") as name:
+        directory = Path(name)
+        few = offload(directory / "few", FEW_PODS)
+        bare = bare_loop(directory / "bare")
+        many = offload(directory / "many", PODS)
+    print(f"{PODS} pods. The first baseline is a bare sbatch loop, and the others are {FEW_PODS} pods.")
+    print_figures(
+        [
+            # At least half as fast is at most twice as long.
+            Figure("submit_seconds", many.submit_seconds, bare, 2),
+            Figure("status_p99_seconds", many.p99_seconds, few.p99_seconds, POLL_SECONDS + 1, absolute=True),
+            Figure("squeue_calls_per_poll", many.queries_an_interval, few.queries_an_interval, 1, absolute=True),
+            Figure("offload_peak_mib", many.kubelet_mebibytes, few.kubelet_mebibytes, MAX_MEBIBYTES, absolute=True),
+            Figure("site_peak_mib", many.site_mebibytes, few.site_mebibytes, MAX_MEBIBYTES, absolute=True),
+        ]
+    )
