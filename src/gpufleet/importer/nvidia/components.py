@@ -27,7 +27,7 @@ def image(part: Layers, default: Image) -> Manifest:
     if repository or (name and not re.search("[/:@]", name)):
         usual_repository, _, usual_name = f"{REGISTRY}/{default.path}".rpartition("/")
         name = f"{repository.rstrip('/') or usual_repository}/{name or usual_name}"
-    if name and not version:
+    if name and not (version or repository):
         try:
             reference = Reference.parse(name)
         except InputError as error:

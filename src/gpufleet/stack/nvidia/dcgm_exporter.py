@@ -58,7 +58,7 @@ def manifests(setup: Setup) -> list[Manifest]:
 def _port(listen: str) -> int:
     port = listen.rpartition(":")[2]
     if not (port.isdecimal() and 0 < int(port) < 65536):
-        raise InputError(f"nvidia.dcgmExporter.env: DCGM_EXPORTER_LISTEN must be [HOST]:PORT, not {listen!r}")
+        raise InputError(f"spec.nvidia.dcgmExporter.env: DCGM_EXPORTER_LISTEN must be [HOST]:PORT, not {listen!r}")
     return int(port)
 
 

@@ -13,7 +13,14 @@ from gpufleet.stack.nvidia.setup import Setup, wanted
 _KNOWN_DRIVER_ROOTS = ("/run/nvidia/driver", "/home/kubernetes/bin/nvidia", "/usr/local/glibc")
 
 
+def check_vgpu_image(setup: Setup) -> None:
+    vgpu = setup.vgpu_manager
+    if setup.sandbox.enabled and vgpu.enabled and not (vgpu.image and vgpu.version):
+        raise InputError("spec.nvidia.sandbox.vgpuManager: give the image and version that you built")
+
+
 def check(setup: Setup) -> None:
+    check_vgpu_image(setup)
     for field, problem in (*_operands(setup), *_allocator(setup), *_files(setup)):
         raise InputError(f"spec.nvidia.{field}: {problem}")
 
@@ -38,9 +45,6 @@ def _operands(setup: Setup) -> Iterator[tuple[str, str]]:
         yield "migManager.args", "it may not reboot a node: do that under a NodeHold"
     if setup.spec.injection == "NRI" and not wanted(setup.toolkit):
         yield "injection", "NRI needs the toolkit"
-    vgpu = setup.vgpu_manager
-    if setup.sandbox.enabled and vgpu.enabled and not (vgpu.image and vgpu.version):
-        yield "sandbox.vgpuManager", "give the image and version that you built, since NVIDIA publishes none"
 
 
 def _allocator(setup: Setup) -> Iterator[tuple[str, str]]:

@@ -40,14 +40,19 @@ class RuntimeAccess(NamedTuple):
     """The host's directory for each path in the container."""
 
 
-def runtime_access(runtime: str, user_env: Mapping[str, str], *, nri: bool) -> RuntimeAccess:
-    """The user's variables name paths on the host. The toolkit needs them mounted, and named as it sees them."""
+def runtime_access(runtime: str, user_env: Mapping[str, str | None], *, nri: bool) -> RuntimeAccess:
+    """The user's variables name paths on the host. The toolkit needs them mounted, and named as it sees them.
+
+    None stands for a value that only the kubelet knows.
+    """
     env, directories = {"RUNTIME": runtime}, {}
     for file in (_NRI_SOCKET,) if nri else _FILES[runtime]:
-        given = next((name for name in file.variables if user_env.get(name)), "")
-        path = PurePosixPath(user_env[given] if given else file.host_path)
+        given = next((name for name in file.variables if user_env.get(name, "") != ""), "")
+        path = PurePosixPath((user_env[given] or "valueFrom") if given else file.host_path)
         if not path.is_absolute() or ".." in path.parts:
-            raise InputError(f"nvidia.toolkit.env: {given} must be an absolute path on the host, not {str(path)!r}")
+            raise InputError(
+                f"spec.nvidia.toolkit.env: {given} must be an absolute path on the host, not {str(path)!r}"
+            )
         directories[file.mounted_in] = str(path.parent)
         env |= dict.fromkeys(file.variables, file.mounted_in + path.name)
         if file.mounted_in == _DROP_IN:

@@ -22,7 +22,7 @@ def manifests(setup: Setup) -> list[Manifest]:
         check(setup, "vgpu-manager", env, user.vgpu_manager, [root, mounts.driver_root(setup, "/run/nvidia/driver")]),
         check(setup, "vgpu-devices", env, user.vgpu_devices),
     ]
-    main = resting(setup, _NAME, forget="*-ready workload-type")
+    main = resting(setup, _NAME, forget="cc-manager-ready vfio-pci-ready *vgpu-*-ready workload-type")
     return [
         *account(setup.site, setup.name(_NAME), cluster_rules=[rule("", "nodes", "get")]),
         *daemon(setup, OPERAND, [main], init=checks),

@@ -7,7 +7,10 @@ from gpufleet.api.stack.resource import StackAllocator
 from gpufleet.stack.nvidia.setup import Setup, wanted
 
 SWITCH = "nvidia.com/gpu.deploy."
-PRESENT = "nvidia.com/gpu.present"
+_PRESENT = "nvidia.com/gpu.present"
+_WORKLOAD = "nvidia.com/gpu.workload.config"
+# The operand that loads each workload's kernel driver.
+LOADERS = {"container": "driver", "vm-passthrough": "vfio-manager", "vm-vgpu": "vgpu-manager"}
 
 # `client` is for users' own DaemonSets that must stop while a driver is replaced.
 _KEYS = {
@@ -27,11 +30,18 @@ _OURS = frozenset(
 )
 
 
-def workload(setup: Setup, labels: Mapping[str, str]) -> str:
-    if not setup.sandbox.enabled:
-        return "container"
-    asked = labels.get("nvidia.com/gpu.workload.config", "")
-    return asked if asked in _KEYS else setup.sandbox.default_workload
+def asked_workload(setup: Setup, labels: Mapping[str, str]) -> str:
+    if chooses_its_workload(setup, labels):
+        return labels[_WORKLOAD]
+    return setup.sandbox.default_workload if setup.sandbox.enabled else "container"
+
+
+def chooses_its_workload(setup: Setup, labels: Mapping[str, str]) -> bool:
+    return setup.sandbox.enabled and labels.get(_WORKLOAD) in _KEYS
+
+
+def present_workload(labels: Mapping[str, str]) -> str | None:
+    return next((workload for workload, loader in LOADERS.items() if labels.get(SWITCH + loader)), None)
 
 
 def sandbox_plugin_key(setup: Setup) -> str:
@@ -52,13 +62,17 @@ def _can_partition(labels: Mapping[str, str]) -> bool:
     return any(model in labels.get("nvidia.com/gpu.product", "").lower() for model in ("a100", "h100", "a30"))
 
 
-def node_labels(setup: Setup, labels: Mapping[str, str], allocator: StackAllocator) -> dict[str, str]:
-    """With the values that the node has, where they are not empty."""
+def _is_partitioned(labels: Mapping[str, str]) -> bool:
+    product = labels.get("nvidia.com/gpu.product", "")
+    return "-MIG-" in product or any(key.startswith("nvidia.com/mig-") for key in labels)
+
+
+def node_labels(setup: Setup, labels: Mapping[str, str], kind: str, allocator: StackAllocator) -> dict[str, str]:
+    """For this kind of workload, with the values that the node has, where they are not empty."""
     result = {key: value for key, value in labels.items() if key.startswith(SWITCH) and key not in _OURS}
-    result[PRESENT] = "true"
+    result[_PRESENT] = "true"
     if labels.get(SWITCH + "operands") == "false":
         return result
-    kind = workload(setup, labels)
     keys = list(_KEYS[kind])
     if kind == "vm-passthrough":
         keys.append(sandbox_plugin_key(setup))
@@ -68,9 +82,6 @@ def node_labels(setup: Setup, labels: Mapping[str, str], allocator: StackAllocat
     if kind == "container" and _can_partition(labels):
         keys.append("mig-manager")
         # A node whose GPUs somebody has partitioned already must not lose that.
-        partitioned = any(key.startswith("nvidia.com/mig-") for key in labels) or "-MIG-" in labels.get(
-            "nvidia.com/gpu.product", ""
-        )
-        if wanted(setup.mig_manager) and setup.mig_manager.disable_by_default and not partitioned:
+        if wanted(setup.mig_manager) and setup.mig_manager.disable_by_default and not _is_partitioned(labels):
             result["nvidia.com/mig.config"] = labels.get("nvidia.com/mig.config") or "all-disabled"
     return result | {SWITCH + key: labels.get(SWITCH + key) or RUNNING for key in keys}

@@ -49,7 +49,8 @@ def _runtime_classes(setup: Setup) -> list[Manifest]:
 
 def _main(setup: Setup, runtime: str) -> Container:
     toolkit, injection = setup.toolkit, setup.spec.injection
-    access = runtime_access(runtime, {each.name: each.value for each in toolkit.env}, nri=injection == "NRI")
+    user_env = {each.name: None if each.value_from else each.value for each in toolkit.env}
+    access = runtime_access(runtime, user_env, nri=injection == "NRI")
     configures_containerd = runtime == "containerd" and injection != "NRI"
     env: dict[str, str | Manifest | None] = {
         "ROOT": toolkit.install_dir,

@@ -61,7 +61,7 @@ def resting(setup: Setup, name: str, *, forget: str) -> Container:
         " ".join(setup.validator.args) or scripts.IDLE,
         [mounts.validations(BOTH_WAYS)],
         user_env=setup.validator.env,
-        lifecycle={"preStop": shell(f"cd {scripts.VALIDATIONS} && rm -f {forget}")},
+        lifecycle={"preStop": shell(f"cd {scripts.VALIDATIONS} && rm -f {forget}")} if forget else None,
     )
 
 
@@ -74,7 +74,8 @@ def manifests(setup: Setup) -> list[Manifest]:
     )
     places = gpu_places(setup, *sorted(setup.census.allocators))
     for place in places:
-        main = resting(setup, _FIXED_NAME, forget="*-ready")
+        # With a claim it records nothing, and the DRA driver needs its own record to stay.
+        main = resting(setup, _FIXED_NAME, forget="" if place.by_claim else "*-ready")
         objects += daemon(
             setup, OPERAND, [main], init=_checks(setup, place), place=place, gpu_user="toolkit-validation"
         )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gpufleet.api.meta import Manifest
 from gpufleet.api.names import Vendor
-from gpufleet.api.stack.labels import driver_label
+from gpufleet.api.stack.labels import driver_label, member_label
 from gpufleet.api.stack.resource import StackAllocator
 from gpufleet.stack.nvidia import (
     cc_manager,
@@ -36,12 +36,7 @@ _OPERANDS = (
     *(dcgm, dcgm_exporter, feature_discovery, mig_manager, node_status_exporter),
 )
 _SANDBOX_OPERANDS = (vgpu_manager, vgpu_device_manager, sandbox_validator, vfio_manager, sandbox_plugin, cc_manager)
-_LABEL = driver_label(Vendor.NVIDIA)
-_LOADERS = {
-    "container": driver.NAME,
-    "vm-passthrough": vfio_manager.OPERAND.name,
-    "vm-vgpu": vgpu_manager.OPERAND.name,
-}
+_LABEL, _MEMBER = driver_label(Vendor.NVIDIA), member_label(Vendor.NVIDIA)
 
 
 class Nvidia(VendorStack):
@@ -57,15 +52,17 @@ class Nvidia(VendorStack):
         return list({(each["kind"], each["metadata"]["name"]): each for each in every}.values())
 
     def node_labels(self, site: Site, member: Member) -> dict[str, str]:
-        return switches.node_labels(Setup(site), member.node.metadata.labels, member.allocator)
+        labels = member.node.metadata.labels
+        return switches.node_labels(Setup(site), labels, self._workload(site, member), member.allocator)
 
     def runs_containers(self, site: Site, member: Member) -> bool:
-        return switches.workload(Setup(site), member.node.metadata.labels) == "container"
+        return self._workload(site, member) == "container"
 
     def driver(self, site: Site, member: Member) -> Driver:
         setup, labels, system = Setup(site), member.node.metadata.labels, member.system
-        workload = switches.workload(setup, labels)
-        if not switches.switched_on(labels, _LOADERS[workload]):
+        refusals.check_vgpu_image(setup)
+        workload = switches.asked_workload(setup, labels)
+        if not switches.switched_on(labels, switches.LOADERS[workload]):
             # No pod of ours loads anything there, so no change is worth a drain.
             return Driver(_LABEL, labels.get(_LABEL, ""))
         if workload == "container" and wanted(setup.driver):
@@ -82,9 +79,17 @@ class Nvidia(VendorStack):
 
     def links(self, site: Site, member: Member) -> list[Link]:
         setup, labels = Setup(site), member.node.metadata.labels
-        workload = switches.workload(setup, labels)
+        workload = self._workload(site, member)
         chain = _container_links(setup, member.allocator) if workload == "container" else _vm_links(setup, workload)
         return [link for link in chain if switches.switched_on(labels, link.operand)]
+
+    def _workload(self, site: Site, member: Member) -> str:
+        """A node's own label acts at once. A change in the spec waits for the hold that changes the node's driver."""
+        setup, labels = Setup(site), member.node.metadata.labels
+        asked, present = switches.asked_workload(setup, labels), switches.present_workload(labels)
+        if present in (None, asked) or switches.chooses_its_workload(setup, labels) or _MEMBER not in labels:
+            return asked
+        return asked if labels.get(_LABEL, "") == self.driver(site, member).revision else str(present)
 
 
 def _restarting(operand: str) -> Link:
@@ -106,7 +111,7 @@ def _container_links(setup: Setup, allocator: StackAllocator) -> Iterator[Link]:
 def _vm_links(setup: Setup, workload: str) -> Iterator[Link]:
     passthrough = workload == "vm-passthrough"
     if wanted(setup.vfio_manager) if passthrough else setup.vgpu_manager.enabled:
-        yield Link("driver", _LOADERS[workload], loads_driver=True)
+        yield Link("driver", switches.LOADERS[workload], loads_driver=True)
     if not passthrough and wanted(setup.vgpu_device_manager):
         yield _restarting(vgpu_device_manager.OPERAND.name)
     yield Link("validator", sandbox_validator.OPERAND.name, restarts=True)
