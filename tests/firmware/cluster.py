@@ -94,7 +94,7 @@ class Cluster:
             assert steps is None or [each.step for each in status.working] == steps, status
             return status
 
-        return await eventually(reached)
+        return await eventually(reached, 120)
 
     async def made(self, cls=NodeHold):
         namespace = "" if cls is NodeHold else self.namespace

@@ -7,6 +7,7 @@ import pytest
 from gpufleet.api.batch import Job
 from gpufleet.api.core import Node
 from gpufleet.api.firmware import GPUFirmwareUpdate
+from gpufleet.api.fleetpolicy import FleetPolicy
 from gpufleet.api.gpunode import GPUNode
 from gpufleet.firmware.hold import LOG_ANNOTATION
 from gpufleet.firmware.pods import FlashPod
@@ -140,6 +141,11 @@ async def test_nodes_that_are_unfit_or_do_not_drain_are_skipped_and_are_no_canar
     await cluster.create(timeouts={"readySeconds": 1})
     await cluster.until("Running", stuck, ["Drain"])
     await cluster.policy(maxUnavailable=0)
+
+    async def budget_is_closed():
+        return (await cluster.client.get(FleetPolicy, "default")).status.max_unavailable == 0
+
+    await eventually(budget_is_closed)
     await cluster.edit(timeouts={"drainSeconds": 1})
     await cluster.until("Running", good, ["Queue"])
     await cluster.edit(timeouts={"drainSeconds": 600})

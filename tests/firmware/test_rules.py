@@ -10,7 +10,7 @@ from gpufleet.api.firmware import LARGEST_WAVE, NodeAtWork, NodeStep
 from gpufleet.api.gpunode import GPUNode, GPUNodeStatus
 from gpufleet.api.meta import Metadata
 from gpufleet.api.nodehold import NodeHold
-from gpufleet.firmware import hold
+from gpufleet.firmware import hold, release
 from gpufleet.firmware.rules import decide
 from gpufleet.firmware.view import View, work_name
 from tests.firmware.builders import update
@@ -71,6 +71,15 @@ def test_a_check_without_an_answer_fails_the_node():
     assert decide(rollout, view(["a"], holds=holds)).status.phase == "Running"
     late = decide(rollout, view(["a"], now=NOW + timedelta(seconds=155), holds=holds)).status
     assert late.phase == "Failed" and "did not answer" in late.failures[0].message
+
+
+def test_a_node_is_not_held_while_a_driver_upgrade_has_it():
+    rollout = with_status(update(), started_at=NOW, reached="a", working=(NodeAtWork("a", NodeStep.DRAIN, NOW),))
+    ours = msgspec.convert(hold.manifest(rollout, "a") | {"status": {"phase": "Ready"}}, NodeHold)
+    fleet = view(["a"], holds={"a": ours}, upgrades={"a": replace(ours, metadata=Metadata(name="upgrade"))})
+    status = decide(rollout, fleet).status
+    assert [(each.step, each.message) for each in status.working] == [("Yield", "NodeHold upgrade")]
+    assert release.changes(replace(rollout, status=status), fleet).delete == [ours]
 
 
 def test_names_fit_a_label_and_stay_distinct():
