@@ -36,5 +36,5 @@ else:
     for mount in options.mount:
         source, target, _, flags = mount.split(":")
         binds.append(f"--bind={source}:{target}:{flags.split(',')[-1]}")
-    runtime = [apptainer, "--silent", "exec", "--containall", "--no-privs", "--no-eval", f"--workdir={state}/{subject}"]
+    runtime = [apptainer, "--silent", "exec", "--containall", "--no-privs", "--no-eval"]
     os.execv(apptainer, [*runtime, *binds, image, "env", *options.env, "sh", "/rc", *command])

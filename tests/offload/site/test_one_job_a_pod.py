@@ -252,6 +252,7 @@ async def test_jobs_of_interlinks_plugin_are_adopted(site, slurm):
         (site.folder(finished) / name).write_text(text)
     site.site.start()
 
+    assert [each["JID"] for each in json.loads(site.ok("GET", "/gpufleet/v1/changes"))["pods"]] == [job_id]
     assert (await site.running(running))["JID"] == site.create(running) == job_id
     await eventually(lambda: site.logs(running) == "hello\n")
     assert ends(await site.ended(finished)) == {"a": (0, "Completed"), "b": (5, "Error")}

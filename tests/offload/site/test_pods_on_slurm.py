@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from gpufleet.lab import programs
+from gpufleet.lab.programs.cache import cache_directory
 from gpufleet.lab.slurm.cluster import Slurm
 from gpufleet.lab.slurm.site import Site
 from tests.offload.site.rig import Caller, container, ends, flags, log_request, mounts, named, pod, states
@@ -304,6 +306,40 @@ async def test_allowed_shell_runs_on_the_host(site):
     assert site.logs(scripted) == "own script\n"
     status = await site.ended(stopped)
     assert ends(status) == {"main": (9, "Error")} and "no licence" in status["gpufleet"]["message"]
+
+
+PUSH = """
+import sys
+from gpufleet.lab.images.layers import busybox_layers
+from gpufleet.lab.images.registry import Registry
+Registry("127.0.0.1:5000").push("team/tool", busybox_layers(), entrypoint=["printf", "<%s>"], command=["default"])
+open(sys.argv[1], "w")
+"""
+
+
+async def test_images_from_a_registry_keep_their_entrypoint(site, slurm, tmp_path):
+    def job(*argv):
+        return ["sbatch", "--parsable", "--output=/dev/null", "--wrap", shlex.join(map(str, argv))]
+
+    pushed = tmp_path / "pushed"
+    # As jobs, because only those are on the cluster's network.
+    registry = slurm.run(*job(programs.path("crane"), "registry", "serve", "--address=127.0.0.1:5000")).strip()
+    push = shlex.join(["env", f"GPUFLEET_CACHE={cache_directory()}", sys.executable, "-c", PUSH, str(pushed)])
+    slurm.run(*job("sh", "-c", f"until {push}; do sleep 1; done"))
+    await eventually(pushed.exists)
+    image = "docker://127.0.0.1:5000/team/tool"
+    probe = {"exec": {"command": ["touch", "/tmp/probed"]}, "timeoutSeconds": 60}
+    made = pod(
+        {"name": "given", "image": image, "args": AWKWARD},
+        {"name": "default", "image": image},
+        container(WAIT_FOR_FILE.format("/tmp/probed"), "probed", image=image, startupProbe=probe),
+        annotations={"slurm-job.vk.io/pre-exec": "export APPTAINER_NO_HTTPS=1"},
+    )
+    site.create(made)
+    assert {*ends(await site.ended(made)).values()} == {(0, "Completed")}
+    assert site.logs(made, "given") == "".join(f"<{each}>" for each in AWKWARD)
+    assert site.logs(made, "default") == "<default>"
+    slurm.run("scancel", registry)
 
 
 async def test_under_the_stand_in_for_enroot(slurm, tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import takewhile
 
@@ -35,10 +36,15 @@ class Board:
     async def since(self, cursor: str) -> Changes:
         run, _, number = cursor.partition("-")
         if run != self._run or not number.isdecimal() or len(number) > 20:
-            return Changes(f"{self._run}-{self._count}", complete=True, pods=self.all())
+            return Changes(f"{self._run}-{self._count}", complete=True, pods=_telling(self.all()))
         seen = int(number)
         if seen == self._count:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), CHANGES_WAIT_SECONDS)
         newer = takewhile(lambda entry: entry[0] > seen, reversed(self._entries.values()))
-        return Changes(f"{self._run}-{self._count}", pods=tuple(status for _, status in newer))
+        return Changes(f"{self._run}-{self._count}", pods=_telling(status for _, status in newer))
+
+
+def _telling(statuses: Iterable[PodStatus]) -> tuple[PodStatus, ...]:
+    """Leaves out adopted jobs whose containers are unknown, so that the caller asks about them and thus names them."""
+    return tuple(status for status in statuses if status.containers)

@@ -121,12 +121,13 @@ mark_times() {
 }
 
 supervise() {
-    local index=$1 name=${names[$1]} output=$2 pid code helpers=() helper
+    local index=$1 name=${names[$1]} output=$2 pid code said helpers=() helper
     set -m # each child leads a process group
     trap '' USR1
     trap 'signalled=1' TERM
     "gpus_$index"
-    if ! "image_$index" 2>>"$output" >&2; then
+    if ! said=$("image_$index" 2>&1); then
+        echo "$said" >>"$output"
         note "$name" failed ErrImagePull
         code=128
     elif [[ $signalled || -e $pod_folder/deleting ]]; then
@@ -142,6 +143,7 @@ supervise() {
         helpers+=($!)
         (set +m && tend) &
         helpers+=($!)
+        disown "${helpers[@]}" # or bash would report their deaths
         await "$pid"
         for helper in "$pid" "${helpers[@]}"; do kill -KILL -- "-$helper"; done 2>/dev/null
     fi

@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from gpufleet.api.errors import InputError
 from gpufleet.offload.pod import Container, Pod
@@ -177,7 +177,9 @@ class Enroot(Runtime):
         if self.container.security_context.get("readOnlyRootFilesystem"):
             options = [option for option in options if option not in ("--rw", "-w")]
         own = ["--rc", str(script)]
-        for mount in self.mounts:
+        # Enroot would give each probe and hook a /tmp of its own.
+        self.tree.folders.add(self.folder / "tmp")
+        for mount in (Mount(self.folder / "tmp", PurePosixPath("/tmp"), read_only=False), *self.mounts):
             if odd := re.search(r"[\s:\\#]", f"{mount.source}{mount.target}"):
                 raise InputError(f"container {self.container.name}: Enroot cannot mount a path that holds {odd[0]!r}")
             mode = "ro" if mount.read_only else "rw"
