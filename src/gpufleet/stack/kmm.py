@@ -24,8 +24,8 @@ _PREFIX = "kmm.node.kubernetes.io/"
 # KMM puts a Module's namespace and name together in label keys.
 _MAX_NAMESPACE_AND_NAME = 39
 _MIN_NAME = 12
-# KMM unloads the driver from a node with a taint that its Module does not tolerate, and a cordon is such a taint.
-_ANY_CLOSED_NODE = {"operator": "Exists", "effect": "NoSchedule"}
+# KMM unloads the driver from a node with any taint that its Module does not tolerate, a cordon's or NotReady's too.
+_EVERY_TAINT = {"operator": "Exists"}
 
 
 class Identity(NamedTuple):
@@ -80,7 +80,7 @@ def module(site: Site, identity: Identity, container: Manifest, nodes: dict[str,
         raise InputError(f"KMM needs a namespace of at most {longest} characters, and {site.namespace} has more")
     spec = {
         "selector": nodes,
-        "tolerations": pods.tolerations(site, [_ANY_CLOSED_NODE]),
+        "tolerations": [_EVERY_TAINT],
         "moduleLoader": {"serviceAccountName": _account_name(site), "container": container},
     }
     secrets = [{"imageRepoSecret": {"name": name}} for name in pull_secrets(site, secret)]
@@ -113,7 +113,10 @@ def once_loaded(identities: Sequence[Identity]) -> Manifest:
 
 
 def driver(site: Site, member: Member, wanted: Driver) -> Driver:
-    """No node is drained for a driver that nothing would load."""
+    """No node is drained for a driver that nothing would load.
+
+    `wanted.images` includes one that KMM builds: it does so for every node that the Module selects, moved or not.
+    """
     if wanted.revision and kinds.MODULE.name not in site.kinds:
         return Driver(wanted.label, member.node.metadata.labels.get(wanted.label, ""))
     return wanted

@@ -63,6 +63,13 @@ def test_only_what_kmm_loads_decides_the_version(change, reloads):
     assert (view(with_driver(**change)).driver.revision != view(with_driver()).driver.revision) == reloads
 
 
+def test_no_node_is_drained_before_its_image_has_been_built():
+    driver = view(with_driver(imagePullSecret="push"), node(os=NOBLE, kernel="6.8.0-1+a")).driver
+    assert (driver.images, driver.pull_secrets) == (("example.com/amdgpu:ubuntu-24.04-6.8.0-1_a-30.20.1",), ("push",))
+    internal = view(stack(amd={"driver": {"version": "7.0"}}), node(os=COREOS), openshift=OpenShift("4.17")).driver
+    assert internal.revision and not internal.images
+
+
 def test_a_new_operating_system_is_no_new_version():
     assert view(with_driver(), node(os=NOBLE)).driver.revision == view(with_driver()).driver.revision
 

@@ -27,7 +27,7 @@ def test_a_node_is_labelled_with_the_modules_version_and_its_own_image_is_checke
     driver = view(with_module()).driver
     assert (driver.label, driver.revision) == (WANTED, version_of(with_module()))
     assert driver.images == (f"example.com/xe:1-{KERNEL}",)
-    assert view(with_module({"build": {"dockerfileConfigMap": "xe"}})).driver.images == ()
+    assert view(with_module({"build": {"dockerfileConfigMap": "xe"}})).driver.images == driver.images
     assert loader_of(one(render(with_module()), "Module"))["inTreeModulesToRemove"] == ["xe"]
 
 
@@ -51,10 +51,13 @@ def test_secrets_builds_and_new_nodes_are_no_new_version():
     assert version_of(same, node(), node("n2", kernel="7.0.1")) == version_of(with_module())
 
 
-@pytest.mark.parametrize("key", ["gpufleet.dev/held", "gpufleet.dev/starting", "node.kubernetes.io/unschedulable", "x"])
-def test_no_taint_that_only_closes_a_node_makes_kmm_unload(key):
+@pytest.mark.parametrize(
+    "taint",
+    [Taint("node.kubernetes.io/unschedulable", "NoSchedule"), Taint("node.kubernetes.io/not-ready", "NoExecute")],
+)
+def test_no_taint_makes_kmm_unload(taint):
     tolerations = one(render(with_module()), "Module")["spec"]["tolerations"]
-    assert any(Toleration(**each).tolerates(Taint(key, "NoSchedule")) for each in tolerations)
+    assert any(Toleration(**each).tolerates(taint) for each in tolerations)
 
 
 def test_a_kernel_that_loses_its_mapping_keeps_its_driver_until_its_hold():

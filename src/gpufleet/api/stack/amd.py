@@ -9,6 +9,8 @@ from gpufleet.api.meta import Manifest, Model, doc
 from gpufleet.api.stack.component import Component, ObjectName
 from gpufleet.api.stack.kmm import RegistryTLS
 
+OPENSHIFT_REPOSITORY = "image-registry.openshift-image-registry.svc:5000/$MOD_NAMESPACE/amdgpu_kmod"
+
 Image = Annotated[str, Meta(max_length=MAX_REFERENCE_LENGTH, pattern=REFERENCE_PATTERN)]
 HostDirectory = Annotated[str, Meta(max_length=1024, pattern=r"^/")]
 Repository = Annotated[str, Meta(max_length=255, pattern=REPOSITORY_PATTERN)]
@@ -50,7 +52,7 @@ class AmdDriver(Model):
     registry_tls: RegistryTLS | None = field(default=None, name="registryTLS")
     blacklist: Annotated[bool, doc("Keep the kernel's own amdgpu from loading at boot.")] = False
     parameters: Annotated[tuple[str, ...], doc("For the module, as NAME=VALUE.")] = ()
-    load_args: Annotated[tuple[str, ...], doc("Replace KMM's options to modprobe when it loads.")] = ()
+    load_args: Annotated[tuple[str, ...], doc("Further options to modprobe when it loads.")] = ()
     unload_args: Annotated[tuple[str, ...], doc("The same when it unloads.")] = ()
     build: DriverBuild = field(default_factory=DriverBuild)
     sign: DriverSigning | None = None

@@ -99,9 +99,7 @@ class KernelModule(Model):
         tuple[KernelMapping, ...], doc("The first that matches a node's kernel applies.", min_length=1, max_length=256)
     ]
     module_name: Annotated[ModuleName, doc("The module to load.")] = "xe"
-    version: Annotated[
-        str, doc("A name for this driver. Changing it loads the driver again.", max_length=63)
-    ] = ""
+    version: Annotated[str, doc("A name for this driver. Changing it loads the driver again.", max_length=63)] = ""
     modules_loading_order: Annotated[
         tuple[ModuleName, ...], doc("The module, then those that it depends on.", max_length=64)
     ] = ()

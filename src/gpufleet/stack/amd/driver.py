@@ -4,15 +4,13 @@ from collections.abc import Iterable
 
 from gpufleet.api.errors import InputError
 from gpufleet.api.meta import Manifest
-from gpufleet.api.stack.amd import AmdDriver
+from gpufleet.api.stack.amd import OPENSHIFT_REPOSITORY, AmdDriver
 from gpufleet.stack import kmm, pods
 from gpufleet.stack.amd import common
 from gpufleet.stack.amd.dockerfiles import FIRMWARE_PATH, Recipe, recipe
 from gpufleet.stack.objects import manifest, name_of
 from gpufleet.stack.system import System, group
 from gpufleet.stack.vendor import Driver, Link, Member, Site
-
-_OPENSHIFT_REPOSITORY = "image-registry.openshift-image-registry.svc:5000/$MOD_NAMESPACE/amdgpu_kmod"
 
 
 def manifests(site: Site, systems: Iterable[System]) -> list[Manifest]:
@@ -35,10 +33,13 @@ def placement(site: Site, systems: Iterable[System]) -> Manifest:
 
 
 def driver(site: Site, member: Member) -> Driver:
-    wanted, label = common.settings(site).driver, _identity(site, member.system).wanted_label
-    if not (wanted and _recipe(site, member.system)):
-        return Driver(label)
-    return kmm.driver(site, member, Driver(label, _revision(site, wanted)))
+    wanted, identity = common.settings(site).driver, _identity(site, member.system)
+    if not (wanted and (steps := _recipe(site, member.system))):
+        return Driver(identity.wanted_label)
+    # The operator has no login to OpenShift's own registry.
+    images = (identity.image_for(_image(site, wanted, steps), member.system.kernel),) if wanted.image else ()
+    secrets = kmm.pull_secrets(site, wanted.image_pull_secret)
+    return kmm.driver(site, member, Driver(identity.wanted_label, _revision(site, wanted), images, secrets))
 
 
 def links(site: Site, member: Member) -> list[Link]:
@@ -74,14 +75,18 @@ def _dockerfile_name(site: Site, system: System) -> str:
 def _repository(site: Site, wanted: AmdDriver) -> str:
     if not (wanted.image or site.openshift):
         raise InputError("spec.amd.driver.image: name a repository that KMM can push the driver's images to")
-    return wanted.image or _OPENSHIFT_REPOSITORY
+    return wanted.image or OPENSHIFT_REPOSITORY
+
+
+def _image(site: Site, wanted: AmdDriver, steps: Recipe) -> str:
+    return f"{_repository(site, wanted)}:{steps.os}-${{KERNEL_FULL_VERSION}}-{wanted.version}"
 
 
 def _container(site: Site, wanted: AmdDriver, system: System, steps: Recipe) -> Manifest:
     build = kmm.build(_dockerfile_name(site, system), steps.arguments, _nodes(site, system))
     mapping = {
         "regexp": kmm.ANY_KERNEL,
-        "containerImage": f"{_repository(site, wanted)}:{steps.os}-${{KERNEL_FULL_VERSION}}-{wanted.version}",
+        "containerImage": _image(site, wanted, steps),
         "build": build | kmm.tls("baseImageRegistryTLS", wanted.build.base_image_registry_tls),
         **kmm.tls("registryTLS", wanted.registry_tls),
     }
