@@ -90,6 +90,30 @@ def test_protected_metrics_stay_protected():
     assert rendered["metadata"]["labels"]["release"] == "p"
 
 
+def test_a_patch_goes_over_its_base_but_never_over_another_namespaces():
+    [stack], _ = imported(config(driver=AMDGPU), config(driver={"version": "30.30"}))
+    assert stack["spec"]["amd"]["driver"] == AMDGPU | {"version": "30.30"}
+    with pytest.raises(InputError, match="two of the documents become GPUStack gpus"):
+        imported(*(config() | {"metadata": {"name": "gpus", "namespace": each}} for each in "ab"))
+
+
+@pytest.mark.parametrize(
+    "driver", [{}, {"image": "image-registry.openshift-image-registry.svc:5000/$MOD_NAMESPACE/amdgpu_kmod"}]
+)
+def test_openshifts_driver_needs_no_repository(driver):
+    assert imported(config(driver=driver))[0][0]["spec"]["amd"]["driver"] == {"version": "30.20.1"}
+
+
+def test_the_operator_reaches_the_drivers_registry_as_kmm_does():
+    tls = {"insecure": True, "insecureSkipTLSVerify": True}
+    [stack], remarks = imported(config(driver=AMDGPU | {"imageRegistryTLS": tls}))
+    assert stack["spec"]["registry"] == {"insecureSkipVerify": True} and "spec.registry.plainHttp" in remarks
+
+
+def test_values_that_make_no_device_config_say_so():
+    assert "makes no DeviceConfig" in imported({"crds": {"defaultCR": {"install": False}}})[1]
+
+
 def test_a_driver_for_passthrough_never_becomes_amdgpu():
     [stack], remarks = imported(config(driver=AMDGPU | {"driverType": "vf-passthrough"}))
     assert "driver" not in stack["spec"]["amd"]
@@ -107,6 +131,7 @@ def test_a_guests_driver_gets_the_parameter_that_it_needs():
         ({"metricsExporter": {"serviceType": "Ingress"}}, "spec.metricsExporter.serviceType"),
         ({"devicePlugin": {"devicePluginImage": "rocm/plugin:"}}, "spec.devicePlugin.devicePluginImage"),
         ({"driver": AMDGPU | {"imageSign": {"keySecret": {"name": "k"}}}}, "certSecret.name: it is missing"),
+        ({"driver": {"image": "example.com/amdgpu:1"}}, "spec.driver.image: .* with no tag"),
         ({"driver": ["enable"]}, "spec.driver"),
     ],
 )

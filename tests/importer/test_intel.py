@@ -91,7 +91,16 @@ def test_switches_reach_the_objects():
     )
     assert pod_of(objects, "intel-xpu")["volumes"][0]["configMap"]["name"] == "mine"
     assert one(objects, "ServiceMonitor", "intel") and one(objects, "NodeFeatureRule")
-    assert (stack["spec"]["nodeSelector"], remarks) == ({"pool": "a"}, "")
+    assert stack["spec"]["nodeSelector"] == {"pool": "a"}
+    assert "not carried over" not in remarks and remarks.endswith("in gpufleet's namespace: mine, registry")
+
+
+def test_health_is_on_when_empty_and_off_when_values_take_it_away():
+    def monitors(*inputs):
+        return imported(*inputs)[0][0]["spec"]["intel"]["draDriver"]["healthMonitoring"]
+
+    assert monitors(policy(health={})) and monitors({"logLevel": 1})
+    assert not monitors(policy()) and not monitors(VALUES, {"health": None})
 
 
 def test_the_kernel_module_reaches_kmm():
@@ -109,7 +118,8 @@ def test_the_kernel_module_reaches_kmm():
     assert build.items() <= found["build"].items()
     assert loader_of(rendered)["modprobe"] == {"moduleName": "xe", "firmwarePath": "/fw"}
     assert loader_of(rendered)["registryTLS"] == {"insecure": True}
-    assert (rendered["spec"]["imageRepoSecret"], remarks) == ({"name": "registry"}, "")
+    assert rendered["spec"]["imageRepoSecret"] == {"name": "registry"} and "not carried over" not in remarks
+    assert stack["spec"]["registry"] == {"plainHttp": True}
 
 
 def test_one_term_of_node_affinity_still_limits_the_nodes_and_two_are_named():

@@ -18,6 +18,10 @@ T = TypeVar("T")
 MAX_DEPTH = 100
 MAX_ALIASED_VALUES = 1_000_000
 
+_CHARACTERS_A_VALUE = 64
+_NOT_A_KEY = "a key must be text. If this is a template, render it first"
+_SPACE = re.compile(r"\s*")
+
 
 class _Loader(yaml.CSafeLoader):
     """Versions such as 535.10, device ids such as 0x56c0, and dates stay as they were typed."""
@@ -28,43 +32,68 @@ class _Loader(yaml.CSafeLoader):
         value = self.construct_yaml_float(node)
         return value if repr(value) == node.value else str(node.value)
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
         seen = set()
         for key, _ in node.value:
             if not isinstance(key, yaml.ScalarNode) or key.value in seen:
-                problem = f"{key.value} is given twice" if isinstance(key.value, str) else "a key must be text"
+                problem = f"{key.value} is given twice" if isinstance(key.value, str) else _NOT_A_KEY
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             if key.value != "<<":
                 seen.add(key.value)
                 key.tag = "tag:yaml.org,2002:str"
-        return super().construct_mapping(node, deep)
+        super().flatten_mapping(node)
+        # A mapping comes here again for each one that merges it, and what it overrides would then count as a repeat.
+        node.value = list({key.value: (key, value) for key, value in node.value}.values())
 
 
 for _tag in ("int", "float"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.number)
 for _tag in ("timestamp", "binary", "value"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
+for _tag in ("set", "omap", "pairs"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_undefined)
 
 
 def parse_documents(data: bytes, source: str) -> list[Manifest]:
     """Every mapping in a file, with arrays and `kind: List` opened up. `source` names the file in errors."""
     try:
         try:
-            documents = [json.loads(data, object_pairs_hook=_without_repeats)]
-            _refuse_depth([documents])
+            documents = list(_json_values(data))
         except json.JSONDecodeError:
-            _refuse_bombs(data)
-            documents = list(yaml.load_all(data, _Loader))
+            documents = _yaml_values(data)
+        _refuse_depth([documents])
         return list(_opened(documents))
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise InputError(f"{source}: {line}not valid YAML or JSON: {error.problem}") from None
     except (UnicodeDecodeError, yaml.YAMLError):
-        raise InputError(f"{source}: this is not UTF-8 text") from None
+        raise InputError(f"{source}: this is not UTF-8 text, or has control characters") from None
     except RecursionError:
         raise InputError(f"{source}: it is nested more than {MAX_DEPTH} deep") from None
     except ValueError as error:
         raise InputError(f"{source}: {error}") from None
+
+
+def _json_values(data: bytes) -> Iterator[Any]:
+    """One after another, as jq prints them."""
+    text = data.decode(json.detect_encoding(data))
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=_as_typed, parse_constant=str)
+    at = 0
+    while (space := _SPACE.match(text, at)) and space.end() < len(text):
+        value, at = decoder.raw_decode(text, space.end())
+        yield value
+
+
+def _as_typed(number: str) -> float | str:
+    return value if repr(value := float(number)) == number else number
+
+
+def _yaml_values(data: bytes) -> list[Any]:
+    _refuse_bombs(data)
+    try:
+        return list(yaml.load_all(data, _Loader))
+    except (LookupError, TypeError, ValueError):
+        raise ValueError("a value does not fit its !!tag") from None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> Manifest:
@@ -99,6 +128,9 @@ def _refuse_bombs(data: bytes) -> None:
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, start = open_at.pop()
             sizes[anchor] = values - start
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = len(event.value) // _CHARACTERS_A_VALUE
+            values += sizes[event.anchor]
         elif isinstance(event, yaml.AliasEvent):
             values += sizes.get(event.anchor, 0)
             aliased += sizes.get(event.anchor, 0)
@@ -114,7 +146,7 @@ def _opened(documents: list[Any]) -> Iterator[Manifest]:
             yield from _opened(document)
         elif not isinstance(document, dict):
             if document is not None:
-                raise ValueError(f"expected `key: value` lines or a JSON object, not {str(document)[:40]!r}")
+                raise ValueError("expected `key: value` lines or a JSON object, not a lone value")
         elif str(document.get("kind", "")).lower().endswith("list") and "items" in document:
             yield from _opened([document["items"]])
         else:

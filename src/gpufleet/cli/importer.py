@@ -15,7 +15,8 @@ commands = typer.Typer()
 def import_(
     files: Annotated[list[str], typer.Argument(metavar="FILE...", help="YAML or JSON; - is standard input.")],
     vendor: Annotated[
-        Vendor | None, typer.Option(case_sensitive=False, help="Whose Helm values these are, if they do not show it.")
+        Vendor | None,
+        typer.Option(case_sensitive=False, help="Whose all the Helm values are. Default: their keys tell."),
     ] = None,
 ) -> None:
     """Turn vendors' policies and Helm values into gpufleet resources."""

@@ -14,7 +14,7 @@ _OVERRIDDEN = "a later document overrides it"
 
 
 class Layers:
-    """Has the methods of `Source`."""
+    """Has the methods of `Source`. A null, or an empty text or list, takes away what earlier documents have."""
 
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources = sources
@@ -24,6 +24,9 @@ class Layers:
 
     def peek(self, path: str) -> Any:
         return self._last(path).peek(path)
+
+    def has(self, path: str) -> bool:
+        return any(each.has(path) for each in self._in_force(path))
 
     @overload
     def take(self, path: str, expected: type[T]) -> T | None: ...
@@ -40,7 +43,11 @@ class Layers:
 
     def mapping(self, path: str) -> dict[str, str]:
         """Mappings merge, key by key."""
-        return {key: value for each in self._sources for key, value in each.take(path, dict[str, str], {}).items()}
+        merged: dict[str, str] = {}
+        for each in self._merged(path):
+            removed = {key for key in merged if each.section(path).data.get(key, "") is None}
+            merged = {k: v for k, v in (merged | each.take(path, dict[str, str], {})).items() if k not in removed}
+        return merged
 
     def choice(self, path: str, *choices: str) -> str | None:
         """One of `choices`, in any letter case."""
@@ -66,7 +73,7 @@ class Layers:
         return {"image": reference.repository, "version": version}
 
     def section(self, path: str) -> "Layers":
-        return Layers([each.section(path) for each in self._sources])
+        return Layers([each.section(path) for each in self._merged(path)])
 
     def sections(self, path: str) -> "list[Layers]":
         last = self._last(path)
@@ -87,5 +94,14 @@ class Layers:
     def error(self, path: str, problem: str) -> InputError:
         return self._last(path).error(path, problem)
 
+    def _in_force(self, path: str) -> Sequence[Source]:
+        return self._sources[max((at for at, each in enumerate(self._sources) if each.clears(path)), default=0) :]
+
+    def _merged(self, path: str) -> Sequence[Source]:
+        in_force = self._in_force(path)
+        for each in self._sources[: -len(in_force)]:
+            each.drop(path, _OVERRIDDEN)
+        return in_force
+
     def _last(self, path: str) -> Source:
-        return next((each for each in reversed(self._sources) if each.peek(path) is not None), self._sources[-1])
+        return next((each for each in reversed(self._in_force(path)) if each.peek(path) is not None), self._sources[-1])

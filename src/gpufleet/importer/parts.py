@@ -1,7 +1,7 @@
-"""Pieces that Intel's and AMD's converters share."""
+"""Pieces that the vendors' converters share."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gpufleet.api.meta import Manifest
@@ -49,6 +49,30 @@ def needed(layers: Layers, path: str) -> str:
 
 def registry_tls(tls: Layers) -> Manifest:
     return {key: True for key in ("insecure", "insecureSkipTLSVerify") if tls.take(key, bool)}
+
+
+def registry_access(driver: Layers, settings: Iterable[Manifest]) -> Manifest:
+    """The operator looks a driver's image up before any drain, so it must reach the registry as KMM does."""
+    allowed = {key for each in settings for key in each}
+    if len(allowed) > 1:
+        driver.note("the driver's registry is taken to have TLS: if it has none, set spec.registry.plainHttp")
+    return {"insecureSkipVerify" if "insecureSkipTLSVerify" in allowed else "plainHttp": True} if allowed else {}
+
+
+def note_references(layers: Layers, spec: Manifest) -> None:
+    if named := sorted(set(_references(spec))):
+        layers.note(f"these Secrets and ConfigMaps must be in gpufleet's namespace: {', '.join(named)}")
+
+
+def _references(value: Any, key: str = "") -> Iterator[str]:
+    if isinstance(value, dict) and not key.lower().endswith(("data", "labels", "annotations", "selector")):
+        for name, item in value.items():
+            yield from _references(item, name)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _references(item, key)
+    elif key.lower().endswith(("configmap", "secret", "secrets")):
+        yield str(value)
 
 
 def tolerations(listed: Iterable[Layers]) -> list[Manifest]:

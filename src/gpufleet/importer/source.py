@@ -13,6 +13,7 @@ T = TypeVar("T")
 Path = tuple[str | int, ...]
 
 _EMPTY: tuple[object, ...] = (None, "", [], {})
+_UNWRITTEN = object()
 # What the API server and kubectl add says nothing of what the user wants.
 _BOOKKEEPING: set[Path] = {
     *((key,) for key in ("apiVersion", "kind", "status")),
@@ -51,6 +52,14 @@ class Source:
     def peek(self, path: str) -> Any:
         """The value, or None, without taking it."""
         return self._find(path)[1]
+
+    def has(self, path: str) -> bool:
+        """Even as `{}`, which turns on a section with its defaults."""
+        return self._written(path) not in (_UNWRITTEN, None)
+
+    def clears(self, path: str) -> bool:
+        """Whether it takes away what an earlier document has there. `{}` does not, as mappings merge."""
+        return self._written(path) in (None, "", [])
 
     @overload
     def take(self, path: str, expected: type[T]) -> T | None: ...
@@ -115,6 +124,14 @@ class Source:
                 raise InputError(f"{self.origin}: {_spelled((*found, step))} is given as {' and as '.join(keys)}")
             found, value = (*found, keys[0] if keys else step), value[keys[0]] if keys else None
         return found, None if value in _EMPTY else value
+
+    def _written(self, path: str) -> Any:
+        """None also below a null."""
+        value: Any = self.data
+        for key in self._find(path)[0][len(self._path) :]:
+            if value is not None:
+                value = value.get(key, _UNWRITTEN) if isinstance(value, dict) else _UNWRITTEN
+        return value
 
     def _child(self, path: Path, value: Any) -> "Source":
         if not isinstance(value, dict | None):

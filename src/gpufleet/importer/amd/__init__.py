@@ -33,8 +33,13 @@ def recognises(document: Manifest) -> bool:
 
 
 def convert(sources: list[Source]) -> list[Manifest]:
-    """Values files make one stack, unless a DeviceConfig is given too. Then they add what all of those share."""
-    configs = [each for each in sources if each.peek("kind")]
+    """DeviceConfigs of one name and namespace are a base and its patches.
+
+    Values files make one stack, unless a DeviceConfig is given too. Then they add what all of those share.
+    """
+    configs: dict[tuple[str, str], list[Source]] = {}
+    for source in (each for each in sources if each.peek("kind")):
+        configs.setdefault((parts.name_of(source), str(source.peek("metadata.namespace") or "")), []).append(source)
     chart = Layers([Source(_CHART_DEFAULTS, "the chart's defaults"), *(e for e in sources if not e.peek("kind"))])
     chart.drop(f"{_OPERATOR_KEYS} draDriver global.proxy", parts.OWN_OPERATOR)
     chart.drop("node-feature-discovery kmm", "gpufleet installs neither Node Feature Discovery nor KMM")
@@ -44,7 +49,9 @@ def convert(sources: list[Source]) -> list[Manifest]:
     feature_rule = chart.take("installdefaultNFDRule", bool)
     if configs:
         chart.drop("deviceConfig", "the DeviceConfig that was given with it is imported instead")
-    specs = [(parts.name_of(each), Layers([each.section("spec")])) for each in configs]
+    elif chart.take("crds.defaultCR.install", bool) is False:
+        chart.note("the chart makes no DeviceConfig of these values: give yours too, or the stack is not what you run")
+    specs = [(name, Layers(layers).section("spec")) for (name, _), layers in configs.items()]
     return [
         parts.stack(name, spec_of(spec, secrets, feature_rule))
         for name, spec in specs or [("amd", chart.section("deviceConfig.spec"))]

@@ -5,7 +5,7 @@ from gpufleet.importer.amd.driver import driver_of, upgrade_of
 from gpufleet.importer.amd.exporter import exporter_of
 from gpufleet.importer.amd.operand import flags_of, operand_of
 from gpufleet.importer.layers import Layers
-from gpufleet.importer.parts import given, needed, tolerations
+from gpufleet.importer.parts import given, needed, note_references, registry_access, tolerations
 
 _TOLERATIONS = (
     "devicePlugin.devicePluginTolerations",
@@ -30,7 +30,7 @@ def spec_of(config: Layers, shared_secrets: list[str], feature_rule: bool | None
     uses_dra, uses_plugin = dra.take("enable", bool), plugin.take("enableDevicePlugin", bool)
     if uses_dra and uses_plugin:
         config.note("a node has one allocator: with both enabled, it is the DRA driver")
-    driver = driver_of(config.section("driver"), virtual="feature.node.kubernetes.io/amd-vgpu" in selector)
+    driver = driver_of(config, virtual="feature.node.kubernetes.io/amd-vgpu" in selector)
     amd = given(
         driver=driver,
         devicePlugin=given(
@@ -53,13 +53,16 @@ def spec_of(config: Layers, shared_secrets: list[str], feature_rule: bool | None
     if driver.get("blacklist") and amd.get("nodeLabeller", {}).get("enabled") is False:
         del driver["blacklist"]
         config.note("not carried over: driver.blacklist: it has no effect without the node labeller")
-    return given(
+    spec = given(
         allocator="dra" if uses_dra else "devicePlugin",
         nodeSelector=selector,
         pods=_pods(config, shared_secrets),
         upgrade=upgrade_of(config.section("driver.upgradePolicy")) if driver else None,
+        registry=registry_access(config, [driver.get("registryTLS", {})]),
         amd=amd,
     )
+    note_references(config, spec)
+    return spec
 
 
 def _pods(config: Layers, shared_secrets: list[str]) -> Manifest:

@@ -1,6 +1,10 @@
 """A DeviceConfig's `driver`."""
 
+import re
+
+from gpufleet.api.images import REPOSITORY_PATTERN
 from gpufleet.api.meta import Manifest
+from gpufleet.api.stack.amd import OPENSHIFT_REPOSITORY
 from gpufleet.importer.layers import Layers
 from gpufleet.importer.parts import given, needed, registry_tls
 
@@ -9,9 +13,10 @@ _USUAL_VERSION = "30.20.1"
 _VIRTUAL_PARAMETERS = ["ip_block_mask=0x7f"]
 
 
-def driver_of(driver: Layers, *, virtual: bool) -> Manifest:
+def driver_of(config: Layers, *, virtual: bool) -> Manifest:
     """Empty where the host's own driver is used."""
-    enabled = driver.take("enable", bool, bool(driver))
+    driver = config.section("driver")
+    enabled = driver.take("enable", bool, config.has("driver"))
     if str(driver.peek("driverType") or "container").lower() != "container":
         driver.drop("", "gpufleet does not pass AMD's GPUs through to virtual machines")
         return {}
@@ -19,6 +24,7 @@ def driver_of(driver: Layers, *, virtual: bool) -> Manifest:
     if not enabled:
         driver.drop("", "driver.enable is false, so the host's own driver is used")
         return {}
+    driver.note("spec.amd.driver needs KMM, which AMD's chart may take with it when removed")
     driver.drop("vfioConfig", "it is for virtual machines")
     driver.drop("useSourceImage imageBuild.sourceImageRepo", "the driver is built from packages: see driver.build")
     if not driver.peek("version"):
@@ -48,8 +54,12 @@ def driver_of(driver: Layers, *, virtual: bool) -> Manifest:
 
 def _repository(driver: Layers) -> str:
     image = driver.take("image", str, "")
+    if image == OPENSHIFT_REPOSITORY:
+        return ""
     if not image:
         driver.note("driver.image is not set: outside OpenShift, name a repository in spec.amd.driver.image")
+    elif not re.fullmatch(REPOSITORY_PATTERN, image.lower()):
+        raise driver.error("image", f"{image!r} is not a repository: give [HOST/]PATH, with no tag or variable")
     elif image != image.lower():
         driver.note(f"driver.image becomes {image.lower()}, as a repository's name has no capitals")
     return image.lower()
@@ -62,7 +72,7 @@ def upgrade_of(policy: Layers) -> Manifest:
     automatic, parallel = policy.take("enable", bool), policy.take("maxParallelUpgrades", int, 1)
     if not automatic:
         policy.note("driver.upgradePolicy is off, so spec.upgrade.paused is set: no node changes driver or allocator")
-    drains = bool(policy.section("nodeDrainPolicy"))
+    drains = policy.has("nodeDrainPolicy")
     timeout = policy.take("nodeDrainPolicy.timeoutSeconds" if drains else "podDeletionPolicy.timeoutSeconds", int)
     return given(
         paused=None if automatic else True,

@@ -2,7 +2,7 @@
 
 from gpufleet.api.meta import Manifest
 from gpufleet.importer.layers import Layers
-from gpufleet.importer.parts import given, needed, registry_tls, tolerations
+from gpufleet.importer.parts import given, needed, note_references, registry_access, registry_tls, tolerations
 
 _XPU_LOG_LEVELS = ("error", "warn", "info", "debug")
 _HEALTH = ("checkIntervalSeconds", "coreTemperatureThreshold", "memoryTemperatureThreshold")
@@ -23,13 +23,18 @@ def spec_of(policy: Layers) -> Manifest:
         nodeFeatureRule=policy.take("useNFDLabeling", bool, False),
         kueue=_kueue(policy),
     )
-    return given(
+    module = intel.get("kernelModule", {})
+    tls = [each.get("registryTLS", module.get("registryTLS", {})) for each in module.get("kernelMappings", ())]
+    spec = given(
         allocator="dra" if registration == "dra" else "devicePlugin",
         nodeSelector=policy.mapping("nodeSelector"),
         nodeExpressions=_node_expressions(policy),
         pods=given(tolerations=tolerations(policy.sections("tolerations")), imagePullSecrets=secret and [secret]),
+        registry=registry_access(policy, tls),
         intel=intel,
     )
+    note_references(policy, spec)
+    return spec
 
 
 def _node_expressions(policy: Layers) -> list[Manifest]:
@@ -63,7 +68,7 @@ def _dra_driver(policy: Layers) -> Manifest:
     return given(
         **driver.image("image"),
         logLevel=_log_level(policy, "dra"),
-        healthMonitoring=bool(policy.section("health")),
+        healthMonitoring=policy.has("health"),
         podHealthCheck=driver.take("podHealthCheck", bool),
         manageBinding=driver.take("manageBinding", bool),
     )
