@@ -18,6 +18,7 @@ MANAGED: dict[Kind, bool] = {
     Kind("v1", "ConfigMap", "configmaps"): True,
     Kind("v1", "Service", "services"): True,
     DAEMON_SET: True,
+    Kind("apps/v1", "Deployment", "deployments"): True,
     Kind(_RBAC, "Role", "roles"): True,
     Kind(_RBAC, "RoleBinding", "rolebindings"): True,
     Kind(_RBAC, "ClusterRole", "clusterroles"): False,
