@@ -10,6 +10,7 @@ from gpufleet.api.fleetpolicy import Breaker, BreakerStatus, FleetPolicySpec
 from gpufleet.api.gpunode import GPUNode, Holder, HoldReport
 from gpufleet.api.nodehold import NodeHold, Scope
 from gpufleet.api.resource import VendorSlice
+from gpufleet.api.stack.labels import MONITOR_SWITCH, OPERAND_SWITCH, REVISION, STACK
 from gpufleet.holds.breaker import Faults, latest_fault
 from gpufleet.holds.budget import Budget, Ticket
 from gpufleet.holds.decision import decide
@@ -170,3 +171,27 @@ def test_what_a_reboot_ends_does_not_block_it(reboots, reasons):
     holders = (Holder(1, "nv-fabricmanager", pci), Holder(2, "gpufleet-probe", pci, pod_uid="monitor"))
     seen.gpu_node.status.holds = (HoldReport("", "h", handles_closed=False, holders=holders),)
     assert [each.reason for each in decide([hold], seen, None, lambda hold: True).verdicts[0].blockers] == reasons
+
+
+def operand(name, switch, **options):
+    made = objects.pod(name, "n", owner="DaemonSet", labels={STACK: "gpus"}, nodeSelector={switch: "true"}, **options)
+    made["metadata"]["uid"] = name
+    return typed(Pod, made)
+
+
+def test_a_stacks_monitors_and_claimants_stop_before_its_plugin_and_its_driver_stays():
+    switches = [MONITOR_SWITCH + "exporter", *(OPERAND_SWITCH + each for each in ("validator", "plugin", "loader"))]
+    monitor, claimant = operand("monitor", switches[0]), operand("claimant", switches[1], claim="admin")
+    plugin, loader = operand("plugin", switches[2], volumes=objects.plugin_volumes()), operand("loader", switches[3])
+    loader.metadata.labels[REVISION] = "abc"
+    hold = typed(NodeHold, objects.hold("h", "n"))
+
+    def paused(*pods):
+        seen = view(*pods)
+        seen.node.metadata.labels = dict.fromkeys(switches, "true")
+        holders = tuple(Holder(1, each, objects.PCI[0], pod_uid=each) for each in ("plugin", "loader"))
+        seen.gpu_node.status.holds = (HoldReport("", "h", holders=holders),)
+        return plan_drain(hold, Scope.GPUS, seen).pause_now
+
+    assert paused(monitor, claimant, plugin, loader) == {switches[0], switches[1]}
+    assert paused(plugin, loader) == {switches[0], switches[2]}

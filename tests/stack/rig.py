@@ -41,7 +41,10 @@ class StackRig(Rig):
         """Without Node Feature Discovery, unless `labels` has its labels. With no vendor it has no GPUNode."""
         name = name or unique("n")
         node = objects.node(name, **options)
-        node["metadata"]["labels"] = node["metadata"]["labels"] | {"kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"}
+        node["metadata"]["labels"] = node["metadata"]["labels"] | {
+            "kubernetes.io/os": "linux",
+            "kubernetes.io/arch": "amd64",
+        }
         info = {"osImage": os, "kernelVersion": kernel, "architecture": "amd64"}
         node["status"]["nodeInfo"] = info | {"containerRuntimeVersion": "containerd://1.7.24"}
         await self.client.patch(await self.client.create(Node, node), {"spec": {"taints": options.get("taints", [])}})

@@ -35,7 +35,9 @@ def run(stacks, *arguments):
 
 
 def create(stacks, api_version, kind, item):
-    kubectl(stacks.plane.kubeconfig, "create", "-f-", input=json.dumps({"apiVersion": api_version, "kind": kind} | item))
+    kubectl(
+        stacks.plane.kubeconfig, "create", "-f-", input=json.dumps({"apiVersion": api_version, "kind": kind} | item)
+    )
 
 
 def define(stacks, kind, item, scope="Cluster"):
@@ -297,7 +299,9 @@ async def test_optional_kinds_and_openshift_are_picked_up_when_they_appear(stack
     ]
 
     async def picked_up():
-        assert {"ServiceMonitor", "PrometheusRule", "SecurityContextConstraints"} <= {key[0] for key in await made(stacks)}
+        assert {"ServiceMonitor", "PrometheusRule", "SecurityContextConstraints"} <= {
+            key[0] for key in await made(stacks)
+        }
         drivers = json.dumps([each.pod for each in stacks.actors.daemon_sets.all() if "nvidia-driver" in each.name])
         return all(text in drivers for text in ("quay.example/toolkit:417", "proxy.example:3128", '"4.17"'))
 

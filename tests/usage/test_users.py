@@ -2,10 +2,10 @@
 
 import pytest
 
-from gpufleet.api.core import Pod
+from gpufleet.api.core import Node, Pod
 from gpufleet.api.gpunode import GPUNode, Holder, HoldReport
 from gpufleet.api.resource import ResourceClaim, VendorSlice
-from gpufleet.usage.cards import cards_of
+from gpufleet.usage.cards import cards_of, has_device_plugin
 from gpufleet.usage.users import Occupants, find_usage
 from tests.holds import objects
 from tests.holds.objects import PCI, typed
@@ -71,3 +71,12 @@ def test_a_vendors_taint_breaks_a_card_unless_it_only_informs():
     for effect, broken in (("NoSchedule", True), ("None", False)):
         cards = cards_of(None, [typed(VendorSlice, objects.vendor_slice("n", tainted=[0], effect=effect))])
         assert [card.broken for card in cards] == [broken, False, False, False]
+
+
+@pytest.mark.parametrize(
+    ("labels", "local"),
+    [({}, True), ({"type": "virtual-kubelet"}, False), ({"virtual-node.interlink/type": "virtual-kubelet"}, False)],
+)
+def test_a_virtual_nodes_gpus_are_not_the_fleets(labels, local):
+    node = typed(Node, objects.node("n", capacity={"nvidia.com/gpu": "8"}, labels=labels))
+    assert has_device_plugin(node) is local

@@ -58,7 +58,9 @@ def plan_drain(hold: NodeHold, scope: Scope, view: NodeView) -> Drain:
 
 def _stops_first(pod: Pod) -> bool:
     """A stack's operand that has a claim of its own. It could not end after its DRA driver."""
-    return is_pinned(pod) and STACK in pod.metadata.labels and bool(operands.switch_of(pod) and pod.spec.resource_claims)
+    return (
+        is_pinned(pod) and STACK in pod.metadata.labels and bool(operands.switch_of(pod) and pod.spec.resource_claims)
+    )
 
 
 def _must_leave(pod: Pod, use: str, hold: NodeHold, scope: Scope, view: NodeView, drain: Drain) -> bool:

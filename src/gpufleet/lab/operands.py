@@ -110,7 +110,9 @@ def push_driver(lab: Lab, version: str, *, broken: bool = False) -> None:
 def stack(lab: Lab, version: str, name: str = "nvidia", *, exporter: bool = False, **spec: object) -> Manifest:
     """A GPUStack of the stand-ins. `spec` is laid over it."""
     registry = lab.registry_for_pods
-    nvidia: Manifest = {key: {"image": f"{registry}/standin/{path}", "version": _TAG} for key, (path, _) in _IMAGES.items()}
+    nvidia: Manifest = {
+        key: {"image": f"{registry}/standin/{path}", "version": _TAG} for key, (path, _) in _IMAGES.items()
+    }
     nvidia["driver"] = {
         "image": f"{registry}/standin/driver",
         "version": version,

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from gpufleet.api.stack.labels import driver_label
 from gpufleet.stack import links, move
-from gpufleet.stack.labelling import Marks, leaving_patch, member_patch, claimants_patch
+from gpufleet.stack.labelling import Marks, claimants_patch, leaving_patch, member_patch
 from gpufleet.stack.links import Problem
 from gpufleet.stack.membership import Standing
 from gpufleet.stack.record import Outcome
@@ -79,7 +79,7 @@ def _change_if_idle(view: NodeView, marks: Marks, given: Circumstances) -> tuple
             return marks, Step(question=Question.USERS)
         if users:
             return in_service, Step()
-    proven = given.proven_revision(view.target.revision) if joining and given.gate is not Gate.OPEN else None
+    proven = given.proven.get(view.target.revision) if joining and given.gate is not Gate.OPEN else None
     marks = marks.with_driver(view.driver.label, proven or view.target.revision)
     return marks._replace(allocator=view.target.allocator), Step()
 

@@ -35,6 +35,7 @@ from gpufleet.stack.vendor import Census, Site
 FINALIZER = f"{GROUP}/stack"
 NODES_BETWEEN_BREATHS = 100
 REFUSAL_SECONDS = 60
+_WORKLOADS = ("DaemonSet", "Deployment", "Module")
 
 
 def _edition(site: Site | None) -> object:
@@ -67,6 +68,7 @@ class StackKeeper:
             plan = self._plan(stack, state)
         if not self._is_latest(stack):
             return 0
+        state.note_proven()
         self._set_gate(state, plan.gate)
         await self._start(stack, state, plan)
         await self._report(stack, state, applied, plan)
@@ -122,6 +124,7 @@ class StackKeeper:
 
     def _go_by(self, site: Site, state: StackState, reports: dict[str, Report]) -> None:
         state.site, state.reports, state.census, state.gate = site, reports, None, Gate.WAIT
+        state.note_proven()
         for name in {
             *reports,
             *self._world.fleet.holds_by_node,
@@ -217,11 +220,13 @@ class StackKeeper:
             self._go_by(site, state, await self._survey(site))
         self._inventory.want_what_it_has(stack)
         members = [each for each in state.reports.values() if each.standing is not Standing.REFUSED]
-        waits_for = "its nodes to leave" if members else "its pods to end"
-        if not members and stack.name not in self._world.pods_by_stack:
-            waits_for = "its objects to go"
+        waits_for = "its nodes to leave"
+        if not members:
+            waits_for = "its pods and objects to go"
             self._inventory.want_nothing(stack)
-            if await self._inventory.prune(stack, lambda _: False):
+            stopped = await self._inventory.prune(stack, lambda item: item.KIND.name not in _WORKLOADS)
+            idle = stopped and stack.name not in self._world.pods_by_stack
+            if idle and await self._inventory.prune(stack, lambda _: False):
                 await self._label_namespace(stack, state, {})
                 await self._world.stacks.catch_up(await remove_finalizer(self._client, stack, FINALIZER))
                 return None

@@ -80,7 +80,7 @@ class NodeKeeper:
             self._inventory.daemon_sets(view.site.stack)
             if view.place.standing is Standing.MEMBER and view.behind
             else (),
-            state.proven_revision,
+            state.proven,
             all(each.validated for each in others if each and each.standing is not Standing.REFUSED),
             answers,
         )

@@ -11,9 +11,9 @@ from gpufleet.api.documents import convert_strictly
 from gpufleet.api.errors import InputError
 from gpufleet.api.meta import Manifest
 from gpufleet.api.names import GROUP
-from gpufleet.api.stack.resource import MAX_NAME_LENGTH, GPUStack
+from gpufleet.api.stack.resource import MAX_NAME_LENGTH, SHARE_PATTERN, GPUStack
 from gpufleet.stack.detection import NFD_RELEASE
-from gpufleet.stack.render import offline_views, render_offline, values_at
+from gpufleet.stack.render import namespace_labels, offline_views, render_offline, values_at
 
 _NAME = r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?"
 
@@ -37,12 +37,25 @@ def read_stacks(documents: Sequence[Manifest], source: str) -> list[GPUStack]:
             raise InputError(f"{source}: metadata.name {stack.name!r} must be a DNS name of up to 63 characters")
         if sum(section is not None for section in (stack.spec.nvidia, stack.spec.intel, stack.spec.amd)) != 1:
             raise InputError(f"{source}: GPUStack {stack.name} needs exactly one of spec.nvidia, .intel and .amd")
+        _check_amounts(stack, source)
         if stacks.setdefault(stack.name, stack) is not stack:
             raise InputError(f"{source}: there are two GPUStacks named {stack.name}")
     if not stacks:
         foreign = any(GROUP not in str(each.get("apiVersion")) for each in documents)
         raise InputError(f"{source} has no GPUStack" + ("; `gpufleet import` converts a vendor's files" * foreign))
     return list(stacks.values())
+
+
+def _check_amounts(stack: GPUStack, source: str) -> None:
+    """In a cluster, the CRD's rules do this."""
+    amounts = {
+        "pods.maxUnavailable": (stack.spec.pods.max_unavailable, 1),
+        "upgrade.maxParallel": (stack.spec.upgrade.max_parallel, 1),
+        "upgrade.maxFailures": (stack.spec.upgrade.max_failures, 0),
+    }
+    for field, (amount, least) in amounts.items():
+        if not (amount >= least if isinstance(amount, int) else re.fullmatch(SHARE_PATTERN, amount)):
+            raise InputError(f"{source}: spec.{field} must be a count of at least {least}, or a share such as 25%")
 
 
 def read_nodes(documents: Sequence[Manifest], source: str) -> list[Node]:
@@ -70,9 +83,10 @@ def render_all(stacks: Sequence[GPUStack], nodes: Sequence[Node], namespace: str
     objects: dict[tuple[str, str, str], Manifest] = {}
     taken: dict[tuple[str, str], str] = {}
     images: set[str] = set()
+    labels: dict[str, str] = {}
     remarks = []
     for stack in stacks:
-        _, views = offline_views(stack, nodes, namespace)
+        site, views = offline_views(stack, nodes, namespace)
         for view in views:
             if (first := taken.setdefault((stack.vendor, view.node.name), stack.name)) != stack.name:
                 raise InputError(f"the selectors of GPUStacks {first} and {stack.name} overlap on {view.node.name}")
@@ -82,6 +96,7 @@ def render_all(stacks: Sequence[GPUStack], nodes: Sequence[Node], namespace: str
             raise InputError(f"GPUStack {stack.name}: {error}") from None
         for each in rendered:
             objects.setdefault((each["kind"], each["metadata"].get("namespace", ""), each["metadata"]["name"]), each)
+        labels |= namespace_labels(site, rendered)
         images |= _images_of(rendered) | {image for view in views for image in view.driver.images}
         if not views:
             remarks.append(f"GPUStack {stack.name} selects none of the nodes, so what differs by node is left out")
@@ -90,13 +105,15 @@ def render_all(stacks: Sequence[GPUStack], nodes: Sequence[Node], namespace: str
                 f"the OS of {len(unknown)} nodes is not known, such as {unknown[0].name}'s "
                 f"{unknown[0].status.node_info.os_image!r}: label them {NFD_RELEASE}ID and .VERSION_ID for a driver"
             )
+    labelled = [{"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace, "labels": labels}}]
+    every = [*(labelled if labels else ()), *objects.values()]
     # YAML would otherwise write anchors for the parts that manifests share.
-    return Rendered(msgspec.json.decode(msgspec.json.encode(list(objects.values()))), sorted(images), remarks)
+    return Rendered(msgspec.json.decode(msgspec.json.encode(every)), sorted(images), remarks)
 
 
 def _images_of(objects: Sequence[Manifest]) -> set[str]:
     """Those of pods, those that operands are told to start, and those that KMM builds from."""
-    workloads = [each for each in objects if each["kind"] == "DaemonSet"]
+    workloads = [each for each in objects if each["kind"] in ("DaemonSet", "Deployment")]
     lists = (*values_at(workloads, "env"), *values_at(objects, "buildArgs"))
     variables = (each for listed in lists for each in listed)
     named = (each.get("value") for each in variables if each["name"].endswith(("_IMAGE", "IMAGE_NAME")))

@@ -33,10 +33,12 @@ class StackState:
     namespace_labels: dict[str, str] | None = None
     # A spec that was refused, why, and when by the monotonic clock.
     refusal: tuple[Site, str, float] | None = None
+    # For a revision that nodes are to have, one that works on a node that is still waiting for it.
+    proven: dict[str, str] = field(default_factory=dict)
 
-    def proven_revision(self, wanted: str) -> str | None:
-        peers = (each for each in self.reports.values() if each.driver and each.driver.revision == wanted)
-        return next((each.revision for each in peers if each.validated and each.state is NodeState.PENDING), None)
+    def note_proven(self) -> None:
+        waiting = (each for each in self.reports.values() if each.validated and each.state is NodeState.PENDING)
+        self.proven = {each.driver.revision: each.revision for each in waiting if each.driver}
 
 
 class World:

@@ -1,6 +1,6 @@
 """What goes into the decision on one node, and what comes out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import Enum, auto
@@ -39,7 +39,7 @@ class Circumstances:
     # The stack's own.
     daemon_sets: Sequence[DaemonSet] = ()
     # For a target that is at fault, the revision that still works on nodes like this one.
-    proven_revision: Callable[[str], str | None] = lambda _: None
+    proven: Mapping[str, str] = field(default_factory=dict)
     # Whether other vendors' stacks on the node have validated it.
     others_validated: bool = True
     # The pods and claims that answer each question.

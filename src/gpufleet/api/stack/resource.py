@@ -14,6 +14,7 @@ from gpufleet.api.stack.intel import IntelStack
 from gpufleet.api.stack.nvidia import NvidiaStack
 
 MAX_NAME_LENGTH = 63
+SHARE_PATTERN = "^(100|[1-9][0-9]?)%$"
 LabelValue = Annotated[str, Meta(max_length=63, pattern=r"^([A-Za-z0-9]([-_.A-Za-z0-9]*[A-Za-z0-9])?)?$")]
 
 
@@ -24,7 +25,7 @@ class StackAllocator(StrEnum):
 
 
 def _count_or_share(name: str, least: int = 1) -> Manifest:
-    value, share = f"self.{name}", "^(100|[1-9][0-9]?)%$"
+    value, share = f"self.{name}", SHARE_PATTERN
     return {
         "rule": f"!has({value}) || (type({value}) == int ? {value} >= {least} : {value}.matches('{share}'))",
         "message": f"must be a count of at least {least}, or a share from 1% to 100%",
