@@ -144,8 +144,10 @@ async def _cancel(slurm: Slurm, jobs: list[str]) -> dict[str, float]:
 
 
 def _queries(slurm: Slurm) -> int:
-    """As Slurm's controller counts the site's `squeue --user`."""
-    return sum(map(int, re.findall(r"REQUEST_JOB_USER_INFO\s.*?count:(\d+)", slurm.run("sdiag"))))
+    """As Slurm's controller counts them."""
+    counts = re.findall(r"REQUEST_JOB_(?:USER_)?INFO\w*\s.*?count:(\d+)", slurm.run("sdiag"))
+    assert counts
+    return sum(map(int, counts))
 
 
 def _peak_mebibytes(pid: int) -> float:

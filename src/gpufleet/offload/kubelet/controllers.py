@@ -1,5 +1,6 @@
 """Hands each pod to the controller for its stage, so that a flood of new pods delays no status and no deletion."""
 
+import time
 from collections.abc import Callable, Coroutine, Mapping
 from functools import partial
 from typing import Any
@@ -20,10 +21,10 @@ class PodControllers:
         self._pods = pods
         self._submission = Submission(pods, capacity, self._route)
         self._removal = Removal(pods)
-        self._submit = Controller("offload-submit", self._submission.reconcile, workers=8, max_backoff_seconds=30)
+        self._submit = Controller("offload-submit", self._submit_next, workers=8, max_backoff_seconds=30)
         self._track = Controller("offload-status", self._track_unless_refused, workers=8, max_backoff_seconds=10)
         self._remove = Controller("offload-delete", self._removal.reconcile, workers=32, max_backoff_seconds=15)
-        self._protect = Controller("offload-tolerate", partial(protect, pods, lambda: bool(pods.submitting)))
+        self._protect = Controller("offload-tolerate", partial(protect, pods))
         self._was_reachable = False
         pods.cache.subscribe(self._on_pod)
         pods.jobs.on_change = self._route
@@ -36,6 +37,11 @@ class PodControllers:
     def _unfinished(self) -> list[BoundPod]:
         pods = self._pods
         return [x for x in pods.cache.all() if x.submitted and not x.status.finished and x.uid not in pods.submitting]
+
+    async def _submit_next(self, uid: str) -> float | None:
+        pods = self._pods
+        pods.flooded_since = (pods.flooded_since or time.monotonic()) if len(self._submit.queue) else None
+        return await self._submission.reconcile(uid)
 
     async def _track_unless_refused(self, uid: str) -> float | None:
         return None if uid in self._submission.refusals else await track(self._pods, uid)

@@ -14,6 +14,8 @@ from gpufleet.offload.kubelet.status import knows
 from gpufleet.offload.protocol import Changes, PodStatus
 
 MAX_SINGLE_QUESTIONS = 20
+# Without a pause, a burst of submissions would cost one more request for each pod.
+GATHER_SECONDS = 0.1
 
 _log = structlog.get_logger()
 
@@ -53,6 +55,7 @@ class Jobs:
             try:
                 if self._contact.extended:
                     cursor = await self._take_changes(cursor)
+                    await asyncio.sleep(GATHER_SECONDS)
                     continue
             except SiteError as error:
                 _log.debug("cannot follow the site", error=str(error))

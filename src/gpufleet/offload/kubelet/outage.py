@@ -4,8 +4,6 @@ Kubernetes gives every pod five minutes on a node that is not Ready, and then de
 work because a login node or this process was away, so the five minutes are taken off. A time of the user's own stays.
 """
 
-from collections.abc import Callable
-
 import msgspec
 
 from gpufleet.api.meta import Manifest
@@ -29,13 +27,12 @@ def lasting_tolerations(pod: BoundPod) -> list[Manifest] | None:
     return tolerations if brief else None
 
 
-async def protect(pods: Pods, busy: Callable[[], bool], uid: str) -> float | None:
+async def protect(pods: Pods, uid: str) -> float | None:
     pod = pods.get(uid)
     if not pod or pod.deleting or pod.status.finished or pod.metadata.namespace not in pods.settings.namespaces:
         return None
     if tolerations := lasting_tolerations(pod):
-        # There are five minutes for this, so submissions go first.
-        if busy() and pods.contact.reachable:
+        if pods.is_flooded():
             return pods.settings.poll_seconds
         stored = await pods.client.patch(pod, {"spec": {"tolerations": tolerations}}, if_unchanged=True)
         await pods.cache.catch_up(stored)

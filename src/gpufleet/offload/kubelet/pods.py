@@ -1,5 +1,6 @@
 """The node's pods, and what the controllers that work on them share."""
 
+import time
 from dataclasses import dataclass, field
 
 import msgspec
@@ -20,6 +21,7 @@ from gpufleet.offload.kubelet.settings import Settings
 STRATEGIC = "application/strategic-merge-patch+json"
 # How long a create that got no answer is given to show up at the site.
 DOUBT_SECONDS = 120
+YIELD_SECONDS = 60
 
 
 @dataclass
@@ -35,6 +37,8 @@ class Pods:
     # The pods for which a create is under way, and all for which this process has sent one.
     submitting: set[str] = field(default_factory=set)
     sent: set[str] = field(default_factory=set)
+    # Since when pods have been waiting their turn to be submitted.
+    flooded_since: float | None = None
 
     def __post_init__(self) -> None:
         self._by_uid = self.cache.index(lambda pod: [pod.uid])
@@ -44,6 +48,10 @@ class Pods:
 
     def has_job(self, pod: BoundPod) -> bool:
         return pod.submitted or pod.uid in self.jobs.reports
+
+    def is_flooded(self) -> bool:
+        """While a burst of pods is submitted, writes that can wait do so, but not for ever."""
+        return self.flooded_since is not None and time.monotonic() < self.flooded_since + YIELD_SECONDS
 
     def doubt_left(self, pod: BoundPod) -> float:
         """For how many more seconds a job may appear that the site does not know yet."""

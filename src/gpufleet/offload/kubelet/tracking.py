@@ -2,9 +2,8 @@
 
 from gpufleet.api.meta import Manifest
 from gpufleet.kube.controller import now
-from gpufleet.kube.events import record_event
 from gpufleet.offload.kubelet import status
-from gpufleet.offload.kubelet.objects import FINALIZER, JOB_ANNOTATION, BoundPod
+from gpufleet.offload.kubelet.objects import FINALIZER, JOB_ANNOTATION, BoundPod, Status
 from gpufleet.offload.kubelet.pods import DOUBT_SECONDS, Pods
 from gpufleet.offload.kubelet.submission import IN_DOUBT
 from gpufleet.offload.protocol import PodStatus
@@ -19,13 +18,13 @@ async def track(pods: Pods, uid: str) -> float | None:
         message = f"the site has no record of job {pod.job_id}, which annotation {JOB_ANNOTATION} names"
         await pods.fail(pod, "JobLost", message)
     elif report:
-        await _show(pods, pod, report)
+        return await _show(pods, pod, report)
     elif pod.intent and not pod.job_id:
         return await _look_up(pods, pod)
     return None
 
 
-async def _show(pods: Pods, pod: BoundPod, report: PodStatus) -> None:
+async def _show(pods: Pods, pod: BoundPod, report: PodStatus) -> float | None:
     metadata: Manifest = {}
     if (job_id := report.job_id or pod.job_id or "unknown") != pod.job_id:
         metadata["annotations"] = {JOB_ANNOTATION: job_id}
@@ -33,9 +32,14 @@ async def _show(pods: Pods, pod: BoundPod, report: PodStatus) -> None:
     if report.gpufleet.owner != pods.owner and FINALIZER not in pod.metadata.finalizers:
         metadata["finalizers"] = [FINALIZER]
     new = status.reported(pod, report, now())
+    if not metadata and _is_queued(pod.status) and _is_queued(new) and pods.is_flooded():
+        return pods.settings.poll_seconds  # only the reason for waiting can have changed
     await pods.write(pod, new, metadata)
-    if new.phase == "Failed" and new.reason:
-        await record_event(pods.client, pod, "JobEnded", f"{new.reason}: {new.message}", warning=True)
+    return None
+
+
+def _is_queued(of: Status) -> bool:
+    return all(each.state.waiting for each in of.init_container_statuses + of.container_statuses)
 
 
 async def _look_up(pods: Pods, pod: BoundPod) -> float | None:
