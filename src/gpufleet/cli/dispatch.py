@@ -157,7 +157,9 @@ def clusters(
     found = _client(hub, token_file, hub_ca).clusters()
     rows: list[tuple[object, ...]] = []
     for each in found.clusters:
-        counts = [(gpu.name, gpu.capacity, gpu.reserved, gpu.free, gpu.most_free_on_a_node) for gpu in each.gpus]
+        counts: list[tuple[object, ...]] = [
+            (gpu.name, gpu.capacity, gpu.reserved, gpu.free, gpu.most_free_on_a_node) for gpu in each.gpus
+        ]
         for row in counts or [(None,) * 5]:
             cells = ("-" if cell is None else cell for cell in row)
             rows.append((each.name, each.state, each.region or "-", *cells, ",".join(each.attributes)))

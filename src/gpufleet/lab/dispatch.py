@@ -10,7 +10,10 @@ from http.client import HTTPException, HTTPSConnection
 from pathlib import Path
 from typing import Any, Self
 
+from gpufleet.api.core import Node
 from gpufleet.api.errors import FleetError
+from gpufleet.api.meta import Manifest
+from gpufleet.kube.client import Client, path_of
 from gpufleet.lab import programs
 from gpufleet.lab.pki import Authority, write_private
 from gpufleet.lab.processes import Child, reserve_port, wait_for
@@ -84,3 +87,13 @@ class LocalAgent:
         files = [f"--config={self.config_file}", f"--credential-file={self.credential_file}"]
         argv = [*_GPUFLEET, "agent", *files, *self._flags, "--namespace=default", "--listen=127.0.0.1:0"]
         return Child(argv, self.config_file.with_suffix(".log"))
+
+
+async def add_gpu_node(client: Client, name: str, product: str, gpus: int) -> None:
+    """A Node with no kubelet, as a device plugin would have left it."""
+    resources = {"nvidia.com/gpu": str(gpus), "cpu": "64", "memory": "512Gi", "pods": "110"}
+    labels = {"nvidia.com/gpu.present": "true", "nvidia.com/gpu.product": product, "kubernetes.io/hostname": name}
+    status = {"conditions": [{"type": "Ready", "status": "True"}], "capacity": resources, "allocatable": resources}
+    await client.create(Node, {"metadata": {"name": name, "labels": labels}, "status": status})
+    untainted: Manifest = {"spec": {"taints": []}}
+    await client.request("PATCH", path_of(Node.KIND, name=name), None, untainted, "application/merge-patch+json")

@@ -55,9 +55,17 @@ def postgresql(directory: Path) -> Iterator[str]:
     """Yields the URL of a new server's `postgres` database. It listens only on a socket in `directory`."""
     tools = conda.environment("postgresql", ["postgresql 17.*"]) / "bin"
     # PostgreSQL refuses root. In a user namespace root goes by another name, and can still read its own cache.
-    as_user = [programs.path("unshare"), "--map-user=65534"] if os.geteuid() == 0 else []
+    as_user = [str(programs.path("unshare")), "--map-user=65534"] if os.geteuid() == 0 else []
     data = directory / "data"
-    create = [*as_user, tools / "initdb", "--no-sync", "--auth=trust", "--username=hub", "--encoding=UTF8", data]
+    create: list[str | Path] = [
+        *as_user,
+        tools / "initdb",
+        "--no-sync",
+        "--auth=trust",
+        "--username=hub",
+        "--encoding=UTF8",
+        data,
+    ]
     subprocess.run(create, check=True, stdout=subprocess.DEVNULL, env=clean_environment())
     settings = ["-F", "-k", str(data), "-c", "listen_addresses=", "-c", "dynamic_shared_memory_type=mmap"]
     server = Child([*as_user, tools / "postgres", "-D", data, *settings], directory / "postgresql.log")

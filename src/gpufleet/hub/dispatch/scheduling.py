@@ -12,9 +12,9 @@ from gpufleet.hub.dispatch.tables import Refusal, Row, State, clusters, instance
 REFUSED = "refused"
 
 _SITES = sql.select(*clusters.c["name", "region", "attributes", "registration", "heartbeat", "seen"]).order_by("name")
-_RESERVED = sql.select(*reservations.c["cluster", "gpu", "node"], sql.func.sum(reservations.c.gpus)).group_by(
-    *reservations.c["cluster", "gpu", "node"]
-)
+_RESERVED = sql.select(
+    *reservations.c["cluster", "gpu", "node"], sql.func.sum(reservations.c.gpus).label("gpus")
+).group_by(*reservations.c["cluster", "gpu", "node"])
 _REQUESTS = sql.select(*requests.c["id", "kind", "is_chart", "needs", "refusals", "waiting_for"])
 _WAITING = _REQUESTS.where(
     requests.c.id.in_(sql.select(instances.c.request).where(instances.c.state == State.QUEUED))
@@ -23,9 +23,9 @@ _WAITING = _REQUESTS.where(
 
 def sites(db: sql.Connection) -> list[Site]:
     found = {row.name: Site(*row) for row in db.execute(_SITES)}
-    for cluster, gpu, node, gpus in db.execute(_RESERVED):
-        if cluster in found:
-            found[cluster].reserved.setdefault(gpu, {})[node] = gpus
+    for row in db.execute(_RESERVED):
+        if row.cluster in found:
+            found[row.cluster].reserved.setdefault(row.gpu, {})[row.node] = row.gpus
     return list(found.values())
 
 

@@ -73,7 +73,7 @@ def values(layout: Layout, options: LabOptions) -> dict[str, Any]:
     config = {
         "hubUrl": f"https://{registry.partition(':')[0]}:{hub.port}",
         "clusterId": CLUSTER,
-        "charts": {"allowedPrefixes": [f"oci://{registry}/", f"http://{registry}/"]},
+        "charts": {"allowedPrefixes": [f"http://{registry}/"]},
     }
     # A simulated pod is a process of the host, and has no image to find Helm in.
     env = [{"name": "GPUFLEET_HELM", "value": str(programs.path("helm"))}] if options.simulated else []

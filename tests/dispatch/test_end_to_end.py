@@ -1,0 +1,186 @@
+"""The lab's hub and two clusters: the lab's real nodes with the chart's agent, and an API server with no kubelets."""
+
+import asyncio
+import hashlib
+import io
+import json
+import os
+import tarfile
+import tempfile
+from pathlib import Path
+
+import pytest
+import requests
+
+from gpufleet.hub.client import HubClient
+from gpufleet.hub.dispatch.types import Needs, Submission
+from gpufleet.kube.client import Client
+from gpufleet.lab.control_plane import ControlPlane
+from gpufleet.lab.dispatch import LocalHub, add_gpu_node
+from gpufleet.lab.lab import Lab, LabOptions
+from gpufleet.lab.processes import wait_for
+from tests.support import ROOT, eventually, install_crds, kubectl
+
+WORKLOADS = "gpufleet-workloads"
+SERVER = ("sh", "-c", "trap exit TERM; httpd -p 8000; sleep 3600 & wait")
+DEPLOYMENT = """
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: model}
+spec:
+  selector: {matchLabels: {app: model}}
+  template:
+    metadata: {labels: {app: model}}
+    spec:
+      terminationGracePeriodSeconds: 1
+      containers:
+        - name: model
+          image: {{ .Values.image }}
+          command: [sleep, "3600"]
+          resources: {limits: {nvidia.com/gpu: 1}}
+"""
+
+
+@pytest.fixture(scope="module")
+def lab():
+    if os.geteuid() != 0:
+        pytest.skip("real nodes need root")
+    with tempfile.TemporaryDirectory(prefix="gf") as directory:
+        lab = Lab(Path(directory) / "lab")
+        try:
+            lab.up(LabOptions(simulated=False, addons=("dispatch",)), print)
+            yield lab
+        finally:
+            for log in lab.directory.glob("logs/hub.log"):
+                print(log.read_text()[-3000:])
+            lab.down()
+
+
+@pytest.fixture(scope="module")
+def hub(lab):
+    settings = lab.environment()
+    return HubClient(settings["GPUFLEET_HUB"], settings["GPUFLEET_TOKEN"], Path(settings["GPUFLEET_HUB_CA"]))
+
+
+@pytest.fixture(scope="module")
+def second(lab, tmp_path_factory):
+    """More free GPUs in all than the lab has, and no more than three on a node."""
+
+    async def add_nodes(kubeconfig):
+        async with Client("tests", kubeconfig) as client:
+            for number in range(4):
+                await add_gpu_node(client, f"small-{number}", "NVIDIA-H100-80GB-HBM3", 3)
+
+    local = LocalHub(lab.directory / "hub")
+    with ControlPlane(tmp_path_factory.mktemp("second"), controllers=False) as plane:
+        install_crds(plane.kubeconfig)
+        asyncio.run(add_nodes(plane.kubeconfig))
+        agent = local.add_agent("second", plane.kubeconfig, "--region=far").start()
+        token = lab.environment()["GPUFLEET_TOKEN"]
+        wait_for("the second cluster", lambda: local.cluster_state("second", token) == "Ready", needs=[agent])
+        yield plane
+        agent.stop()
+
+
+def command(lab, *arguments, status=0):
+    argv = ["gpufleet", arguments[0], "-o", "json", *map(str, arguments[1:])]
+    done = lab.run(argv, capture_output=True, text=True, timeout=300)
+    assert done.returncode == status, done.stderr
+    return json.loads(done.stdout)
+
+
+def pods(cluster, namespace=WORKLOADS):
+    return json.loads(kubectl(cluster.kubeconfig, "get", "pods", "-n", namespace, "-o", "json").stdout)["items"]
+
+
+def is_ready(pod):
+    return any(each["type"] == "Ready" and each["status"] == "True" for each in pod["status"].get("conditions", []))
+
+
+def reserved(hub):
+    return sum(gpu.reserved for each in hub.clusters().clusters for gpu in each.gpus)
+
+
+async def test_a_function_becomes_a_ready_pod_on_the_cluster_that_fits(lab, hub, second):
+    far = hub.submit(Submission(image="busybox", needs=Needs(gpus=2, regions=("far",))))
+    large = command(
+        lab, "run", "busybox", "--gpu=H100", "--gpus=4", "--port=8000", "--wait", "--timeout=3m", "--", *SERVER
+    )
+    [instance], [pod] = large["instances"], pods(lab)
+    assert is_ready(pod)
+    assert (instance["cluster"], instance["pod"]) == ("lab", pod["metadata"]["name"])
+    assert instance["gpusByNode"] == {pod["spec"]["nodeName"]: 4}
+    [other] = await eventually(lambda: pods(second))
+    await eventually(lambda: hub.request(far.id).instances[0].pod == other["metadata"]["name"])
+
+    ended = command(lab, "terminate", large["id"], far.id, "--wait", "--timeout=3m")["instances"]
+    assert [each["state"] for each in ended] == ["Terminated"] * 2
+    assert (pods(lab), pods(second), reserved(hub)) == ([], [], 0)
+
+
+async def test_tasks_complete_or_fail_with_their_last_lines(lab, hub):
+    here = Needs(clusters=("lab",))
+    failing = hub.submit(
+        Submission("task", image="busybox", args=("sh", "-c", "echo out of memory; exit 3"), needs=here)
+    )
+    done = command(lab, "run", "-f", ROOT / "examples/hub-request.yaml", "--cluster=lab", "--wait", "--timeout=3m")
+    assert done["state"] == "Completed"
+    assert [each["log"].strip() for each in done["instances"]] == [
+        f"hello from {each['pod']}" for each in done["instances"]
+    ]
+    await eventually(lambda: hub.request(failing.id).state == "Failed")
+    assert "out of memory" in hub.request(failing.id).instances[0].log
+    assert (pods(lab), reserved(hub)) == ([], 0)
+
+
+async def test_a_chart_installs_and_one_from_elsewhere_is_refused(lab, hub, tmp_path):
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
+        files = {"Chart.yaml": "{apiVersion: v2, name: model, version: 1.0.0}", "templates/model.yaml": DEPLOYMENT}
+        for name, text in files.items():
+            (tmp_path / "file").write_text(text)
+            archive.add(tmp_path / "file", f"model/{name}")
+    digest = f"sha256:{hashlib.sha256(packed.getvalue()).hexdigest()}"
+    assert requests.post(f"http://{lab.registry}/v2/model/blobs/uploads/?digest={digest}", packed.getvalue()).ok
+    (values := tmp_path / "values.yaml").write_text("image: busybox")
+    foreign = hub.submit(Submission(chart="https://charts.invalid/model.tgz", needs=Needs(clusters=("lab",))))
+
+    chart = f"--chart=http://{lab.registry_for_pods}/v2/model/blobs/{digest}"
+    request = command(lab, "run", chart, "--values", values, "--cluster=lab", "--wait", "--timeout=3m")
+    namespace = request["instances"][0]["pod"]
+    [pod] = pods(lab, namespace)
+    assert is_ready(pod) and pod["metadata"]["name"].startswith("model-")
+    await eventually(lambda: hub.request(foreign.id).state == "Failed")
+    assert "allowedPrefixes" in hub.request(foreign.id).instances[0].log
+
+    command(lab, "terminate", request["id"], "--wait", "--timeout=3m")
+    assert (pods(lab, namespace), reserved(hub)) == ([], 0)
+
+
+async def test_a_hold_moves_an_instance_and_a_finalizer_keeps_its_gpus(lab, hub):
+    request = hub.submit(Submission(image="busybox", args=SERVER, needs=Needs(gpus=4)))
+    await eventually(lambda: hub.request(request.id).state == "Running", 180)
+    [node] = hub.request(request.id).instances[0].gpus_by_node
+    hold = {"apiVersion": "gpufleet.dev/v1alpha1", "kind": "NodeHold", "metadata": {"name": "work"}}
+    hold["spec"] = {"node": node, "owner": "tests", "reason": "new fans", "scope": "GPUs"}
+    kubectl(lab.kubeconfig, "create", "-f", "-", input=json.dumps(hold))
+
+    def history():
+        return list(hub.instances(request=request.id, ended=True))
+
+    await eventually(lambda: [each.state for each in history()] == ["Replaced", "Running"], 180)
+    evicted, moved = history()
+    assert evicted.reason == "instance-terminated-service-maintenance"
+    assert node not in moved.gpus_by_node
+
+    def set_finalizers(*names):
+        change = json.dumps({"metadata": {"finalizers": names}})
+        kubectl(lab.kubeconfig, "patch", "pod", moved.pod, "-n", WORKLOADS, "--type=merge", "-p", change)
+
+    set_finalizers("example.com/backup")
+    hub.terminate(moved.id)
+    await eventually(lambda: pods(lab)[0]["status"]["phase"] != "Running", 180)
+    assert (hub.request(request.id).state, reserved(hub)) == ("Terminating", 4)
+    set_finalizers()
+    await eventually(lambda: hub.request(request.id).state == "Terminated")
+    assert reserved(hub) == 0
