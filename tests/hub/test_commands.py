@@ -106,6 +106,7 @@ def test_its_nats_is_restarted_and_does_not_outlive_or_block_it(local):
         ("hub --nats-server no-such-program", "install nats-server"),
         ("hub --lost-after soon", "such as 90s"),
         ("hub --database mysql://a", "postgresql://"),
+        ("hub --database postgresql://a:pass/word@/b", "escaped"),
         ("hub cluster add East.1", "small letters"),
         ("hub cluster add east --service-account a/b", "both --jwks and"),
         ("hub cluster set west --region eu", "no cluster west"),

@@ -27,7 +27,7 @@ commands.add_typer(app, name="hub")
 app.add_typer(token, name="token")
 app.add_typer(cluster, name="cluster")
 
-_EXTRA = ("aiosqlite", "alembic", "asyncpg", "greenlet", "jwt", "nats", "sqlalchemy")
+_EXTRA = ("alembic", "asyncpg", "greenlet", "jwt", "nats", "sqlalchemy")
 _STATE = Path("~/.local/state/gpufleet/hub")
 
 State = Annotated[Path, typer.Option(envvar="GPUFLEET_HUB_STATE", help="The directory for SQLite and NATS.")]

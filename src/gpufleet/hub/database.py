@@ -2,8 +2,10 @@
 
 import asyncio
 import os
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -13,7 +15,7 @@ from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
 from asyncpg import InterfaceError, PostgresError
-from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
+from sqlalchemy.ext.asyncio import create_async_engine
 
 from gpufleet.api.errors import FleetError, InputError
 
@@ -22,6 +24,7 @@ T = TypeVar("T")
 
 UNAVAILABLE = (sql.exc.DBAPIError, sql.exc.TimeoutError, PostgresError, InterfaceError, OSError)
 _WRITER_LOCK = 0x6770_7566_6C65_6574
+_URL_FORM = "the database's URL must look like postgresql://USER:PASSWORD@HOST/NAME"
 
 metadata = sql.MetaData()
 
@@ -44,81 +47,100 @@ class Packed(sql.TypeDecorator[Any]):
         return None if value is None else self._decoder.decode(value)
 
 
-class Database:
-    def __init__(self, engine: AsyncEngine) -> None:
-        self._engine = engine
-        self._turn = asyncio.Lock()
-
+class Database(ABC):
     async def read(self, work: Callable[Concatenate[sql.Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        async with self._engine.connect() as connection:
-            return await connection.run_sync(work, *args, **kwargs)
+        return await self._run(lambda db: work(db, *args, **kwargs), writes=False)
 
     async def write(self, work: Callable[Concatenate[sql.Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """All or nothing, and alone among all replicas, so what `work` has read stays true until it commits."""
-        async with self._turn, self._engine.begin() as connection:
-            sqlite = connection.dialect.name == "sqlite"
-            await connection.exec_driver_sql(
-                "BEGIN IMMEDIATE" if sqlite else f"SELECT pg_advisory_xact_lock({_WRITER_LOCK})"
-            )
-            return await connection.run_sync(work, *args, **kwargs)
+        return await self._run(lambda db: work(db, *args, **kwargs), writes=True)
+
+    @abstractmethod
+    async def _run(self, work: Callable[[sql.Connection], T], *, writes: bool) -> T: ...
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+
+class _SQLite(Database):
+    """A whole transaction goes to a thread at once. An async driver would change threads four times a statement."""
+
+    def __init__(self, directory: Path) -> None:
+        file = directory / "hub.db"
+        try:
+            directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not file.exists():
+                os.close(os.open(file, os.O_CREAT, 0o600))
+        except OSError as error:
+            raise InputError(f"cannot keep state in {directory}: {error.strerror}") from None
+        url, options = sql.URL.create("sqlite", database=str(file)), {"timeout": 30, "isolation_level": None}
+        self._engine = sql.create_engine(url, hide_parameters=True, connect_args=options)
+        self._writer, self._readers = ThreadPoolExecutor(1), ThreadPoolExecutor(2)
+
+        @sql.event.listens_for(self._engine, "connect")
+        def configure(connection: Any, _: object) -> None:
+            for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON", "secure_delete=ON"):
+                connection.execute(f"PRAGMA {pragma}")
+
+    async def _run(self, work: Callable[[sql.Connection], T], *, writes: bool) -> T:
+        def transact() -> T:
+            with self._engine.begin() as connection:
+                connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+                return work(connection)
+
+        return await asyncio.wrap_future((self._writer if writes else self._readers).submit(transact))
+
+    async def close(self) -> None:
+        for threads in (self._writer, self._readers):
+            threads.shutdown(cancel_futures=True)
+        self._engine.dispose()
+
+
+class _PostgreSQL(Database):
+    def __init__(self, url: str) -> None:
+        if not url.startswith(("postgresql://", "postgres://")):
+            raise InputError(_URL_FORM)
+        # asyncpg reads the URL itself, as it knows libpq's options. The timeout frees the lock of a frozen replica.
+        options = {
+            "dsn": url.strip(),
+            "timeout": 10,
+            "command_timeout": 60,
+            "server_settings": {"idle_in_transaction_session_timeout": "30s"},
+        }
+        self._engine = create_async_engine("postgresql+asyncpg://", hide_parameters=True, connect_args=options)
+        self._turn = asyncio.Lock()
+
+    async def _run(self, work: Callable[[sql.Connection], T], *, writes: bool) -> T:
+        async with self._turn if writes else nullcontext(), self._engine.begin() as connection:
+            if writes:
+                await connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_WRITER_LOCK})")
+            return await connection.run_sync(work)
+
+    async def close(self) -> None:
+        await self._engine.dispose()
 
 
 @asynccontextmanager
 async def open_database(url: str | None, directory: Path) -> AsyncIterator[Database]:
     """PostgreSQL at `url`, or else SQLite in `directory`, brought up to the current schema."""
-    engine = _postgresql(url) if url else _sqlite(directory)
+    database = _PostgreSQL(url) if url else _SQLite(directory)
     try:
-        database = Database(engine)
         try:
             await database.write(_migrate)
         except CommandError as error:
             raise FleetError(f"the database was written by a newer gpufleet: {error}") from None
         except UNAVAILABLE as error:
             raise FleetError(f"cannot open the database: {cause(error)}") from None
+        except ValueError:  # its text may quote a part of the password
+            raise InputError(f"{_URL_FORM}, with special characters escaped as in %40") from None
         yield database
     finally:
-        await engine.dispose()
+        await database.close()
 
 
 def cause(error: BaseException) -> str:
     """One line, without the statement or the row, which may hold credentials."""
     return str(getattr(error, "orig", error)).partition("\n")[0] or type(error).__name__
-
-
-def _sqlite(directory: Path) -> AsyncEngine:
-    file = directory / "hub.db"
-    try:
-        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not file.exists():
-            os.close(os.open(file, os.O_CREAT, 0o600))
-    except OSError as error:
-        raise InputError(f"cannot keep state in {directory}: {error.strerror}") from None
-    engine = create_async_engine(
-        sql.URL.create("sqlite+aiosqlite", database=str(file)),
-        hide_parameters=True,
-        max_overflow=0,
-        connect_args={"timeout": 30, "isolation_level": None},
-    )
-
-    @sql.event.listens_for(engine.sync_engine, "connect")
-    def configure(connection: Any, _: object) -> None:
-        for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON", "secure_delete=ON"):
-            connection.cursor().execute(f"PRAGMA {pragma}")
-
-    return engine
-
-
-def _postgresql(url: str) -> AsyncEngine:
-    if not url.startswith(("postgresql://", "postgres://")):
-        raise InputError("the database's URL must look like postgresql://USER:PASSWORD@HOST/NAME")
-    # asyncpg reads the URL itself, as it knows libpq's options. The timeout frees the lock of a replica that froze.
-    options = {
-        "dsn": url.strip(),
-        "timeout": 10,
-        "command_timeout": 60,
-        "server_settings": {"idle_in_transaction_session_timeout": "30s"},
-    }
-    return create_async_engine("postgresql+asyncpg://", hide_parameters=True, max_overflow=0, connect_args=options)
 
 
 def _migrate(connection: sql.Connection) -> None:

@@ -21,7 +21,7 @@ from gpufleet.lab.release import NAMESPACE
 from gpufleet.lab.servers import nats_program
 
 CLUSTER = "lab"
-_CREDENTIALS = "gpufleet-agent"
+_CREDENTIALS = "lab-hub"
 
 
 def hub_of(layout: Layout) -> LocalHub:
