@@ -2297,7 +2297,7 @@ spec:
                         type: array
                         items:
                           type: string
-                        description: Replace KMM's options to modprobe when it loads.
+                        description: Further options to modprobe when it loads.
                       unloadArgs:
                         type: array
                         items:
