@@ -43,6 +43,7 @@ def test_the_example_loads_however_it_was_saved(load):
     text = (ROOT / "examples/config/site.yaml").read_text()
     assert load(text).flavors["a100"].flags["gres"] == "gpu:a100:1"
     assert load("\ufeff" + text.replace("\n", "\r\n\r\n")) == load(text)
+    assert load(text.replace("Runtime: apptainer", "Runtime: Apptainer")) == load(text)
 
 
 def test_interlinks_variables_override_the_file(load):

@@ -173,6 +173,8 @@ def _read(file: Path) -> dict[str, Any]:
     given = {key: value for key, value in settings.items() if key not in _WITHOUT_EFFECT and value not in (None, "")}
     if settings.get("ImagePrefix") == "":
         given["ImagePrefix"] = ""
+    if "ContainerRuntime" in given:
+        given["ContainerRuntime"] = str(given["ContainerRuntime"]).lower()
     convert_strictly(given, Config, str(file))
     return given
 
