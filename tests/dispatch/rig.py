@@ -89,8 +89,8 @@ class Rig:
         agent, self._agent = self._agent, None
         if agent:
             agent.cancel()
-            with contextlib.suppress(asyncio.CancelledError):
-                await agent
+            await asyncio.wait([agent], timeout=30)
+            assert agent.cancelled(), agent.result()
 
     async def until(self, condition):
         def while_alive():
@@ -143,6 +143,11 @@ class Rig:
     async def queued(self, stream=protocol.CREATE_STREAM):
         info = await self.streams.stream_info(stream, protocol.consumer_filter(stream, self.cluster))
         return sum((info.state.subjects or {}).values())
+
+    async def consumer(self):
+        return await self.streams.consumer_info(
+            protocol.CREATE_STREAM, protocol.consumer_name(protocol.CREATE_STREAM, self.cluster)
+        )
 
     async def drained(self):
         async def empty():

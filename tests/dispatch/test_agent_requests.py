@@ -156,9 +156,7 @@ async def test_a_message_is_stored_and_kept_invisible_while_the_hub_is_away_and_
     message = await rig.send(function())
     await rig.request(message, lambda status: [each.reason for each in status.conditions] == ["Acknowledging"])
     await rig.until(lambda: len(rig.hub.of("refused acknowledge")) >= 8)  # the waits between them outlast 2 s
-    consumer = await rig.streams.consumer_info(
-        protocol.CREATE_STREAM, protocol.consumer_name(protocol.CREATE_STREAM, rig.cluster)
-    )
+    consumer = await rig.consumer()
     assert (consumer.num_ack_pending, consumer.num_redelivered) == (1, 0)
     assert await rig.names(POD) == [old]
     await rig.stop()
@@ -198,10 +196,9 @@ async def test_a_full_gpu_type_stops_creations_and_not_terminations(rig):
     first, second = function(gpus=3), function(gpus=2)
     await rig.running(first)
     await rig.send(second)
-    name = protocol.consumer_name(protocol.CREATE_STREAM, rig.cluster)
 
     async def came_again():
-        return (await rig.streams.consumer_info(protocol.CREATE_STREAM, name)).num_redelivered
+        return (await rig.consumer()).num_redelivered
 
     await rig.until(came_again)
     assert len(await rig.requests()) == 1
@@ -211,7 +208,9 @@ async def test_a_full_gpu_type_stops_creations_and_not_terminations(rig):
 
 
 async def test_our_hub_gets_back_what_does_not_fit_or_needs_closed_services(rig):
-    await rig.start()  # which leaves the consumers that our hub would make
+    for stream in protocol.STREAM_SUBJECTS:
+        name, subject = protocol.consumer_name(stream, rig.cluster), protocol.consumer_filter(stream, rig.cluster)
+        await rig.streams.add_consumer(stream, durable_name=name, filter_subject=subject)
     rig.hub.credentials = {"natsUrl": rig.nats_server.url}
     await rig.start(natsUrl="")
     assert rig.hub.last("heartbeat")["nodes"] == [{"name": rig.nodes[0], "gpu": "H100", "usable": 4}]

@@ -72,12 +72,20 @@ class Queues:
     async def run(self) -> None:
         while True:
             self._changed.clear()
-            async with asyncio.TaskGroup() as tasks:
-                consuming = tasks.create_task(self._consume(self._credentials))
+            consuming = asyncio.create_task(self._consume(self._credentials))
+            consuming.add_done_callback(lambda _: self._changed.set())
+            try:
                 await self._changed.wait()
-                consuming.cancel()
+            finally:
+                # The NATS client swallows a cancellation that meets one of its own timeouts.
+                while consuming.cancel():
+                    await asyncio.wait([consuming], timeout=1)
+            if not consuming.cancelled():
+                consuming.result()
 
     async def _consume(self, credentials: Credentials | None) -> None:
+        if credentials is None:
+            await asyncio.Future()
         failures = 0
         while credentials:
             began = time.monotonic()

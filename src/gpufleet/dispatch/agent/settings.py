@@ -146,6 +146,6 @@ def load_settings(path: Path) -> Settings:
             raise InputError(f"{path}: {key}: {service} needs NVIDIA's closed services, and is not supported")
     settings = convert_strictly(documents[0], Settings, str(path))
     for gpu in settings.gpus:
-        if not gpu.instance_types or not all(each.gpu_count for each in gpu.instance_types):
-            raise InputError(f"{path}: gpus: {gpu.name} needs instanceTypes, each with a gpuCount")
+        if not (gpu.capacity and gpu.instance_types and all(each.gpu_count for each in gpu.instance_types)):
+            raise InputError(f"{path}: gpus: {gpu.name} needs a capacity, and instanceTypes that each have a gpuCount")
     return settings

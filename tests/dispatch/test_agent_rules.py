@@ -1,0 +1,307 @@
+"""The agent's decisions, with no server."""
+
+import copy
+import json
+from datetime import UTC, datetime, timedelta
+
+import msgspec
+import pytest
+
+from gpufleet.api.core import Node
+from gpufleet.api.errors import InputError
+from gpufleet.api.workload import Instance, InstanceState
+from gpufleet.dispatch import messages
+from gpufleet.dispatch.agent.bundle import bundle
+from gpufleet.dispatch.agent.capacity import room
+from gpufleet.dispatch.agent.causes import excerpt
+from gpufleet.dispatch.agent.helm import check_allowed
+from gpufleet.dispatch.agent.instance_types import gpus_to_register
+from gpufleet.dispatch.agent.intake import request_for
+from gpufleet.dispatch.agent.launch import read_launch
+from gpufleet.dispatch.agent.objects import Card, InstancePod, Slice
+from gpufleet.dispatch.agent.offers import Route, gpu_name, offers_of
+from gpufleet.dispatch.agent.placement import Placer, Target, targets
+from gpufleet.dispatch.agent.progress import Sight, next_ending
+from gpufleet.dispatch.agent.settings import Timeouts, load_settings
+from tests.dispatch.builders import TYPE, artifact, container, function, node, resource_slice, settings, task
+from tests.support import CORPUS, gpufleet
+
+START = datetime(2030, 1, 1, tzinfo=UTC)
+CHART = {"helmChart": "https://charts.example/team/model-1.tgz"}
+ALLOWING = settings(charts={"allowedPrefixes": ["https://charts.example/team"]})
+
+
+def taken(fields):
+    message = messages.decode(json.dumps(fields).encode())
+    request = request_for(message)
+    request.metadata.labels = {"gpufleet.dev/agent": "work"}
+    request.status.serving_pods = request.status.finishing_pods = 1
+    return message, request
+
+
+def offers(item, slices=(), cards=()):
+    return offers_of(
+        msgspec.convert(item, Node),
+        msgspec.convert(slices, list[Slice]),
+        msgspec.convert(cards, list[Card]),
+        settings(),
+    )
+
+
+@pytest.mark.parametrize(
+    ("product", "name"),
+    {
+        "NVIDIA-A100-SXM4-80GB": "A100",
+        "NVIDIA H100 80GB HBM3": "H100",
+        "Tesla-T4-SHARED": "T4",
+        "NVIDIA-GeForce-RTX-3060-Ti": "RTX3060Ti",
+        "NVIDIA-RTX-PRO-6000-Blackwell": "RTXPRO6000",
+        "NVIDIA-A100-SXM4-80GB-MIG-1g.10gb": "A100-MIG-1g-10gb",
+        "AMD Instinct MI300X OAM": "MI300X",
+        "Intel(R) Data Center GPU Flex 170": "FLEX170",
+    }.items(),
+)
+def test_gpu_names(product, name):
+    assert gpu_name(product) == name
+
+
+def test_instance_types_come_in_powers_of_two_whole_nodes_and_several_nodes():
+    cordoned = node("c", 6) | {"spec": {"unschedulable": True}}
+    held = node("d", 6) | {"spec": {"taints": [{"key": "gpufleet.dev/held", "effect": "NoSchedule"}]}}
+    nodes = (node("a", 6), node("b", 6), cordoned, held, node("e", 1, "Tesla-T4"))
+    h100, t4 = gpus_to_register([each for item in nodes for each in offers(item)], 8)
+    assert (h100.capacity, t4.capacity) == (12, 1)
+    shapes = {
+        each.name.removeprefix(TYPE): (each.gpu_count, each.max_instances, each.node_type)
+        for each in h100.instance_types
+    }
+    assert shapes == {
+        "_1x": (1, 12, "SINGLE"),
+        "_2x": (2, 6, "SINGLE"),
+        "_4x": (4, 2, "SINGLE"),
+        "_6x": (6, 2, "SINGLE"),
+        "_6x.x2": (12, 1, "MULTI"),
+    }
+    first = h100.instance_types[0]
+    assert (first.default, first.cpu, first.system_memory, first.unschedulable_capacity) == (
+        True,
+        "10666m",
+        "87381Mi",
+        12,
+    )
+
+
+def test_only_healthy_gpus_count_under_either_allocator():
+    cards = [{"vendor": "nvidia", "health": each} for each in ("Healthy", "Healthy", "Unhealthy", "Unknown")]
+    [plugin] = offers(node("a"), cards=cards)
+    assert (plugin.total, plugin.healthy, plugin.route) == (4, 2, Route("nvidia.com/gpu"))
+    mixed = resource_slice("a", ["NVIDIA H100", "NVIDIA H100", "Intel Arc B580"], tainted=[0])
+    assert [(each.gpu, each.healthy) for each in offers(node("a", 0), [mixed])] == [("B580", 1), ("H100", 1)]
+
+
+def test_a_label_on_the_node_wins():
+    [offer] = offers(
+        node("a", labels={"nvca.nvcf.nvidia.io/gpu.product": "Big", "nvca.nvcf.nvidia.io/instance-type": "p5"})
+    )
+    assert (offer.gpu, offer.value) == ("Big", "p5")
+
+
+def test_instances_are_dealt_between_dra_and_plugin_nodes():
+    both = [*offers(node("a", 2)), *offers(node("b", 0), [resource_slice("b", ["NVIDIA H100"])])]
+    found = targets(*taken(function(3)), both, {"a": 2, "b": 1}, settings())
+    assert sorted(each.route.resource for each in found) == ["", "nvidia.com/gpu", "nvidia.com/gpu"]
+
+
+def test_room_is_by_node():
+    _, request = taken(function(2, 3))
+    request.status.instances = tuple(
+        Instance(each, InstanceState.SHUTTING_DOWN, START, gpus_by_node={each: 3}) for each in "ab"
+    )
+    left = room({"a": 4, "b": 4}, [request])
+    assert (left.available, left.instances(1, 1), left.instances(2, 1)) == (2, 2, 0)
+
+
+def ending(status, seconds, *, spec=None, state=InstanceState.STARTING, fields=None, **sight):
+    metadata = {"name": "p", "creationTimestamp": START.isoformat()}
+    pod = msgspec.convert(
+        {"metadata": metadata, "spec": {"nodeName": "n"} | (spec or {}), "status": status}, InstancePod
+    )
+    moment = START + timedelta(seconds=seconds)
+    found = next_ending(
+        taken(fields or function())[1],
+        Instance("i", state, START),
+        Sight(True, False, [pod], **sight),
+        Timeouts(),
+        moment,
+    )
+    return found.cause if found and found.due <= moment else None
+
+
+def one(**state):
+    return {"containerStatuses": [container(**state)]}
+
+
+LOOP = {"restarts": 3, "waiting": {"reason": "CrashLoopBackOff"}}
+READY = {"conditions": [{"type": "Ready", "status": "True"}]}
+LOST = {"conditions": [{"type": "Ready", "status": "False", "lastTransitionTime": "2030-01-01T00:00:10Z"}]}
+BEGUN = {"running": {"startedAt": START.isoformat()}}
+LIMITED = {"fields": task(maxRuntimeDuration="PT1M")}
+
+
+@pytest.mark.parametrize(
+    ("cause", "seconds", "status", "options"),
+    [
+        ("instance-terminated-no-capacity", 600, {}, {"spec": {"nodeName": ""}}),
+        (
+            "instance-terminated-no-capacity",
+            7200,
+            {},
+            {"spec": {"nodeName": ""}, "fields": task(maxQueuedDuration="PT2H")},
+        ),
+        ("image-pull-issues", 60, one(waiting={"reason": "ImagePullBackOff"}), {}),
+        ("create-container-error", 0, one(waiting={"reason": "CreateContainerConfigError"}), {}),
+        ("container-restart-loop", 600, one(**LOOP), {}),
+        ("init-container-restart-loop", 600, {"initContainerStatuses": [container("init", **LOOP)]}, {}),
+        ("init-container-stuck", 7200, {"conditions": [{"type": "Initialized", "status": "False"}]}, {}),
+        ("degraded-worker", 7200, {}, {}),
+        ("degraded-worker", 1810, LOST, {"state": InstanceState.RUNNING}),
+        ("degraded-worker", 0, one(name="utils", terminated={"exitCode": 1}), {"spec": {"restartPolicy": "Never"}}),
+        ("degraded-worker", 60, READY | one(name="task", **BEGUN), LIMITED),
+        ("degraded-worker", 360, READY | one(name="utils", **BEGUN), LIMITED),
+        ("instance-terminated-admission-error", 0, {"phase": "Failed", "reason": "UnexpectedAdmissionError"}, {}),
+        ("failed", 0, {"phase": "Failed", "reason": "Evicted"}, {}),
+        ("utils-pod-not-found", 0, READY, {"lost_pod": "utils"}),
+    ],
+)
+def test_each_cause_ends_an_instance_at_its_time_and_not_before(cause, seconds, status, options):
+    assert ending(status, seconds, **options) == cause
+    assert not seconds or ending(status, seconds - 1, **options) is None
+
+
+def test_old_restarts_do_not_end_a_ready_instance():
+    assert ending(READY | one(restarts=9, **BEGUN), 10**7, state=InstanceState.RUNNING) is None
+
+
+def test_an_excerpt_keeps_the_end():
+    assert excerpt("é" * 2000 + "!").encode() == ("é" * 511 + "!").encode()
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        (function(functionDetails={"functionId": "f", "functionType": "STREAMING"}), "low-latency streaming"),
+        (function(environment={"GXCACHE_ENABLED": "1"}), "GXCache"),
+        (function(launch={"telemetries": "e30="}), "telemetries"),
+        (function(environment={"INFERENCE_CONTAINER": ""}), "no INFERENCE_CONTAINER"),
+        (function(environment={"INFERENCE_CONTAINER_ARGS": "'"}), "cannot be split"),
+        (function(environment={"NVIDIA_VISIBLE_DEVICES": "all"}), "another's GPUs"),
+        (function(launch={"environment": "!"}), "not base64"),
+        (function(instanceTypeName="big_8x.x2"), "only a Helm chart"),
+        (function(launchArtifacts=[artifact("POD_SPEC", {"kind": "DaemonSet"})]), "must hold a Pod"),
+        (function(launchArtifacts=[artifact("WASM", {})]), "WASM"),
+        (task(maxRuntimeDuration="2h"), "maxRuntimeDuration"),
+    ],
+)
+def test_what_cannot_run_is_refused_by_name(fields, named):
+    message, request = taken(fields)
+    with pytest.raises(InputError, match=named):
+        read_launch(message, request.spec, settings())
+
+
+@pytest.mark.parametrize(
+    "rest", ["-other/a.tgz", "/../other/a.tgz", "/%2e%2e/a.tgz", "/a.tgz?x=/..", "/..\\a.tgz", "//a.tgz", "/a.tgz\n"]
+)
+def test_a_chart_cannot_leave_its_prefix(rest):
+    check_allowed(CHART["helmChart"], ALLOWING.charts.allowed_prefixes)
+    with pytest.raises(InputError):
+        check_allowed(f"https://charts.example/team{rest}", ALLOWING.charts.allowed_prefixes)
+
+
+def deployment(replicas=1, main=None, metadata=None, **pod):
+    main = {"name": "c", "image": "i", "resources": {"limits": {"nvidia.com/gpu": 1}}} | (main or {})
+    template = {"metadata": metadata, "spec": {"containers": [main], **pod}}
+    return {
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": {"name": "d"},
+        "spec": {"replicas": replicas, "template": template},
+    }
+
+
+def other(kind, api_version="v1", **fields):
+    return {"apiVersion": api_version, "kind": kind, "metadata": {"name": "x"}} | fields
+
+
+def bundled(*rendered, route=None, options=ALLOWING, **fields):
+    message, request = taken(function(launch=CHART, **fields))
+    placer = Placer(request, "0-sr-x", Target(route or Route("nvidia.com/gpu"), (TYPE,)), options)
+    return bundle(read_launch(message, request.spec, options), copy.deepcopy(list(rendered)), placer, None, "")
+
+
+@pytest.mark.parametrize(
+    ("item", "named"),
+    [
+        (other("RoleBinding", "rbac.authorization.k8s.io/v1"), "RoleBinding x is refused"),
+        (other("NetworkPolicy", "networking.k8s.io/v1"), "NetworkPolicy x is refused"),
+        (other("Secret", metadata={"name": "x", "namespace": "kube-system"}), "namespace kube-system"),
+        (other("Secret", type="kubernetes.io/service-account-token"), "service account's token"),
+        (
+            other("Service", spec={"type": "LoadBalancer", "externalIPs": ["192.0.2.1"]}),
+            "externalIPs, type LoadBalancer",
+        ),
+        (other("PersistentVolumeClaim", spec={"volumeName": "theirs"}), "volumeName, persistent storage"),
+        (other("Deployment", "apps/v1", spec="text"), "malformed"),
+        (deployment(replicas=2), "ask for 2 GPUs"),
+        (deployment(hostNetwork=True, nodeName="n", priorityClassName="p"), "hostNetwork, nodeName, priorityClassName"),
+        (deployment(volumes=[{"name": "v", "hostPath": {"path": "/"}}]), "hostPath"),
+        (deployment(volumes=[{"name": "v", "projected": {"sources": [{"serviceAccountToken": {}}]}}]), "token"),
+        (deployment(tolerations=[{"operator": "Exists"}]), "every taint"),
+        (deployment(main={"securityContext": {"privileged": True}}), "privileged"),
+        (deployment(main={"env": [{"name": "NVIDIA_VISIBLE_DEVICES"}]}), "NVIDIA_VISIBLE_DEVICES"),
+        (deployment(metadata={"annotations": {"nvsnap.io/restore-from": "theirs"}}), "restore-from"),
+        (deployment(metadata={"labels": {"gxcache.nvcf.nvidia.com/inject": "true"}}), "GXCache"),
+        (other("ConfigMap"), "has 0"),
+    ],
+)
+def test_a_tenants_manifest_gets_no_more_rights(item, named):
+    with pytest.raises(InputError, match=named):
+        bundled(item)
+
+
+def test_a_multi_node_chart_gets_claims_where_gpus_come_by_dra():
+    route = Route("", "gpu.gpufleet.dev", "productName", "NVIDIA H100")
+    made = bundled(deployment(2), route=route, gpus=2, instanceTypeName=f"{TYPE}_1x.x2")
+    by_kind = {each["kind"]: each for each in made.objects}
+    pod = by_kind["Deployment"]["spec"]["template"]["spec"]
+    assert pod["resourceClaims"][0]["resourceClaimTemplateName"] == by_kind["ResourceClaimTemplate"]["metadata"]["name"]
+    assert pod["containers"][0]["resources"] == {"limits": {}, "claims": [{"name": "gpus-0"}]}
+    assert by_kind["ResourceQuota"]["spec"]["hard"]["gpu.gpufleet.dev.deviceclass.resource.k8s.io/devices"] == "2"
+    assert made.serving_pods == 2
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [("gxCache: true", "GXCache needs"), ("lowLatencyStreaming: true", "low-latency"), ("natsURL: x", "is it natsUrl")],
+)
+def test_bad_settings_are_named(tmp_path, line, named):
+    (tmp_path / "config").write_text(f"hubUrl: https://hub.example\nclusterId: c\n{line}\n")
+    with pytest.raises(InputError, match=named):
+        load_settings(tmp_path / "config")
+
+
+def test_the_command_names_a_missing_credential(tmp_path):
+    (tmp_path / "config").write_bytes(b"\xef\xbb\xbfhubUrl: http://127.0.0.1\r\n\r\nclusterId: c\r\n")
+    done = gpufleet("agent", "--config", tmp_path / "config", "--credential-file", tmp_path / "key")
+    assert (done.returncode, done.stderr) == (2, f"gpufleet: cannot read {tmp_path}/key: No such file or directory\n")
+
+
+@pytest.mark.skipif(not CORPUS.is_dir(), reason="needs the corpus")
+def test_nvcas_static_list_can_be_pasted_into_the_settings(tmp_path):
+    gpus = json.loads((CORPUS / "nvcf/gpus/gpus_multiple.json").read_text())
+    (tmp_path / "config").write_text(
+        json.dumps({"hubUrl": "http://h", "clusterId": "c", "gpus": [each | {"capacity": 8} for each in gpus]})
+    )
+    assert [each.name for each in load_settings(tmp_path / "config").gpus] == ["A100", "A10G", "L40G"]
+    (tmp_path / "config").write_text(json.dumps({"hubUrl": "http://h", "clusterId": "c", "gpus": gpus}))
+    with pytest.raises(InputError, match="A100 needs a capacity"):
+        load_settings(tmp_path / "config")
