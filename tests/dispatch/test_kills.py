@@ -17,6 +17,7 @@ from gpufleet.kube.client import Client
 from gpufleet.kube.feed import Feed
 from gpufleet.lab.control_plane import ControlPlane
 from gpufleet.lab.dispatch import LocalHub, add_gpu_node
+from gpufleet.lab.processes import tail
 from gpufleet.lab.servers import NatsServer
 from tests.support import eventually, install_crds
 
@@ -35,8 +36,14 @@ class Restartable:
         self.process = self._start()
 
     def kill(self):
-        self.process.check()
+        self.watch_over()
         self.process.stop()
+
+    def watch_over(self):
+        """On a starved machine the agent misses its Lease and exits, for Kubernetes to restart. Nothing else may."""
+        if not self.process.running and "Lease was not renewed" in tail(self.process.log, 1):
+            self.start()
+        self.process.check()
 
 
 @pytest.fixture
@@ -66,14 +73,23 @@ async def test_kills_lose_no_request_and_double_none(world, monkeypatch):
     token = local.manage("token", "create", "ada")
     chance = random.Random(SEED)
 
+    async def until(condition):
+        def watched():
+            for name in ("hub", "agent"):
+                parts[name].watch_over()
+            return condition()
+
+        return await eventually(watched, 300)
+
     async def persist(call):
         """As a user does whose call got no answer."""
 
         async def attempt():
             with suppress(UnreachableError):
                 return [await asyncio.to_thread(call, HubClient(local.url, token, local.ca_file))]
+            await asyncio.sleep(0.3)
 
-        return (await eventually(attempt, 180))[0]
+        return (await until(attempt))[0]
 
     async def under_fire(calls, kills, progress):
         """Each kill comes as a group of calls is on its way, once the group before it has reached the cluster."""
@@ -89,7 +105,7 @@ async def test_kills_lose_no_request_and_double_none(world, monkeypatch):
             before = progress()
             group = asyncio.gather(*map(make, calls[at :: len(victims)]))
             wanted = before + chance.randint(1, 10)
-            await eventually(lambda wanted=wanted: progress() >= wanted, 180)
+            await until(lambda wanted=wanted: progress() >= wanted)
             parts[victim].kill()
             parts[victim].start()
             results += await group
@@ -110,7 +126,7 @@ async def test_kills_lose_no_request_and_double_none(world, monkeypatch):
         # Exactly enough, so that one leaked reservation would leave a request waiting.
         for number in range(REQUESTS // 8):
             await add_gpu_node(client, f"n{number}", "NVIDIA-H100", 8)
-        await eventually(lambda: local.cluster_state("east", token) == "Ready", 180)
+        await until(lambda: local.cluster_state("east", token) == "Ready")
 
         async def instances():
             return await persist(lambda hub: list(hub.instances(ended=True)))
@@ -123,14 +139,14 @@ async def test_kills_lose_no_request_and_double_none(world, monkeypatch):
 
         submit = [lambda hub, key=key: hub.submit(Submission(image="busybox"), str(key)) for key in range(REQUESTS)]
         asked = await under_fire(submit, 3, lambda: len(created))
-        await eventually(lambda: all_are("Starting"), 400)
+        await until(lambda: all_are("Starting"))
         expected = {each.request: [each.pod] for each in await instances()}
         assert expected.keys() == {each.id for each in asked}
         await eventually(lambda: len(created) == REQUESTS)
         assert not deleted
 
         await under_fire([lambda hub, each=each: hub.terminate(each.id) for each in asked], 1, lambda: len(deleted))
-        await eventually(lambda: all_are("Terminated"), 400)
+        await until(lambda: all_are("Terminated"))
         await eventually(lambda: len(deleted) == REQUESTS)
         assert {request: list(pods.values()) for request, pods in created.items()} == expected
         assert (await persist(HubClient.clusters)).clusters[0].gpus[0].reserved == 0
