@@ -54,7 +54,7 @@ def bare_loop(directory: Path) -> float:
 
 def offload(directory: Path, count: int) -> Run:
     with (
-        ControlPlane(directory / "api", inert=True) as plane,
+        ControlPlane(directory / "api", controllers=False) as plane,
         Slurm(directory / "slurm") as slurm,
         Site(slurm, {"PollSeconds": POLL_SECONDS}) as site,
     ):
@@ -63,6 +63,10 @@ def offload(directory: Path, count: int) -> Run:
 
 async def _measure(plane: ControlPlane, slurm: Slurm, site: Site, count: int) -> Run:
     async with Client("bench", plane.kubeconfig) as client, asyncio.timeout(600):
+        # With no controller manager, these and the pods' token volumes are not made for us.
+        root_ca = {"metadata": {"name": "kube-root-ca.crt"}, "data": {"ca.crt": plane.ca_file.read_text()}}
+        for plural, body in (("configmaps", root_ca), ("serviceaccounts", {"metadata": {"name": "default"}})):
+            await client.request("POST", f"/api/v1/namespaces/default/{plural}", body=body)
         for start in range(0, count, 10):
             await asyncio.gather(*(client.create(BoundPod, _pod(n)) for n in range(start, min(start + 10, count))))
         submitted: dict[str, float] = {}
@@ -108,7 +112,20 @@ async def _measure(plane: ControlPlane, slurm: Slurm, site: Site, count: int) ->
 def _pod(number: int) -> dict[str, object]:
     container = {"name": "main", "image": "busybox", "command": ["true"], "resources": {"limits": {"memory": "64Mi"}}}
     metadata = {"name": f"pod-{number}", "namespace": "default", "annotations": {"slurm-job.vk.io/flags": "--hold"}}
-    return {"metadata": metadata, "spec": {"nodeName": "slurm", "restartPolicy": "Never", "containers": [container]}}
+    sources = [
+        {"serviceAccountToken": {"path": "token", "expirationSeconds": 3607}},
+        {"configMap": {"name": "kube-root-ca.crt", "items": [{"key": "ca.crt", "path": "ca.crt"}]}},
+        {"downwardAPI": {"items": [{"path": "namespace", "fieldRef": {"fieldPath": "metadata.namespace"}}]}},
+    ]
+    mount = {"name": "kube-api-access-x", "mountPath": "/var/run/secrets/kubernetes.io/serviceaccount"}
+    spec = {
+        "nodeName": "slurm",
+        "restartPolicy": "Never",
+        "serviceAccountName": "default",
+        "containers": [container | {"volumeMounts": [mount | {"readOnly": True}]}],
+        "volumes": [{"name": mount["name"], "projected": {"sources": sources}}],
+    }
+    return {"metadata": metadata, "spec": spec}
 
 
 def _start_kubelet(plane: ControlPlane, site: Site) -> Child:

@@ -43,6 +43,7 @@ spec:
             - offload
             - --node={{ $name }}
             - --config=/etc/gpufleet/offload/config.yaml
+            - --files=/etc/gpufleet/site
             - --namespace={{ $.Release.Namespace }}
             {{- range $site.namespaces }}
             - --allow-namespace={{ . }}

@@ -23,6 +23,9 @@ def offload(
     allow_namespace: Annotated[
         list[str] | None, typer.Option(help="Its pods may offload, and its Secrets go with them. May be repeated.")
     ] = None,
+    files: Annotated[
+        Path, typer.Option(help="Where the files are that the configuration names by a relative path.")
+    ] = Path(),
     check: Annotated[bool, typer.Option("--check", help="Print what the configuration means, and stop.")] = False,
     address: Annotated[
         str | None, typer.Option(envvar="POD_IP", help="The IP address at which the API server reaches this process.")
@@ -54,7 +57,7 @@ def offload(
 
     if not re.fullmatch(r"[a-z0-9]([-a-z0-9.]{0,50}[a-z0-9])?", node):
         raise InputError(f"--node must be up to 52 lower-case letters, digits, dots and dashes, not {node!r}")
-    loaded = load_config(config)
+    loaded = load_config(config, files)
     if check:
         meaning = {
             "site": loaded.url if loaded.socket else loaded.base_url,

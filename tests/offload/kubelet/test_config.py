@@ -48,6 +48,12 @@ def test_the_form_of_2024_is_read(load):
     assert config.capacity == {"cpu": "10", "memory": "1Gi", "pods": "5", "nvidia.com/gpu": "2"}
 
 
+def test_relative_paths_start_at_the_given_directory(tmp_path):
+    (tmp_path / "vk.yaml").write_text("InterlinkURL: https://a\nVKTokenFile: token\nHTTP: {CaCert: /ca}")
+    config = load_config(tmp_path / "vk.yaml", tmp_path / "site")
+    assert (config.token_file, config.http.ca_cert, config.tls.cert_file) == (f"{tmp_path}/site/token", "/ca", "")
+
+
 def test_the_ping_overrides_only_with_what_makes_sense(load):
     accelerators = [{"resourceType": "nvidia.com/gpu", "available": "0"}, {"resourceType": "a b", "available": "1"}]
     taints = [{"key": "drain", "effect": "NoSchedule"}, {"key": "odd", "effect": "Sometimes"}]

@@ -218,10 +218,17 @@ async def test_case_20_a_refusal_is_shown_and_a_doubt_is_looked_up(rig, site):
     await rig.submitted(answer_lost)
     await rig.reaches(request_lost, "Pending", "SubmissionInDoubt")
     await rig.submitted(await rig.pod("turned-away"))
+
+    async def no_such_pod(_):
+        return site.plugin_error(404, "No containers found for UUID")
+
+    site.faults["/status"] = site.faults["/delete"] = no_such_pod
     await rig.patch_status(
         request_lost, metadata={"annotations": {INTENT_ANNOTATION: f"{uid(request_lost)} {LONG_AGO}"}}
     )
     await rig.reaches(request_lost, "Failed", "SubmissionLost")
+    await rig.delete(request_lost)
+    await rig.gone(request_lost)
     assert len(site.bodies("/create")) == 5
     assert site.creates == {"answer-lost": 1, "turned-away": 1}
 

@@ -85,6 +85,8 @@ async def test_only_callers_with_the_right_get_stats_and_those_are_the_sites(rig
     assert [await get(summary), await get(log), await get(summary, "wrong")] == [401] * 3
     assert [await get(summary, rig.token), await get(log, token), await get("/pods", identity=watcher)] == [403] * 3
     assert await get(summary, token) == {"node": {"nodeName": rig.node}, "pods": []}
+    admin = rig.plane.authority.issue("root", "root", group="system:masters")
+    assert [each["metadata"]["name"] for each in (await get("/pods", identity=admin))["items"]] == ["talker"]
     measured = {"name": "main", "time": "2026-01-01T00:00:00Z", "memoryBytes": 4096}
     site.usage = [{"uid": pod["metadata"]["uid"], "containers": [measured]}, {"uid": "other", "containers": [measured]}]
     (stats,) = (await get(summary, identity=watcher))["pods"]

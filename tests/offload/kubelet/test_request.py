@@ -71,8 +71,13 @@ def test_variables_follow_the_kubelets_order():
         "args": ["$(LATE)", "$$(A)"],
     }
     assert variables(bound_pod(container)) == {
-        "A": "explicit", "B": "$(A)", "X_A": "from-map", "X_B": "$(A)",
-        "EARLY": "from-map $(LATE)", "LATE": "p'a\"s$s\n", "EMPTY": "",
+        "A": "explicit",
+        "B": "$(A)",
+        "X_A": "from-map",
+        "X_B": "$(A)",
+        "EARLY": "from-map $(LATE)",
+        "LATE": "p'a\"s$s\n",
+        "EMPTY": "",
     }
     request = resolved(bound_pod(container))
     (sent,) = request.pod.spec.containers

@@ -44,7 +44,7 @@ def values(layout: Layout, options: LabOptions) -> dict[str, Any]:
         "InterlinkURL": settings["InterlinkAddress"],
         "InterlinkPort": str(settings["InterlinkPort"]),
         # A simulated node runs the pod on the host, and does not rewrite the paths inside its files.
-        "VKTokenFile": str(site.token_file) if options.simulated else "/etc/gpufleet/site/token",
+        "VKTokenFile": str(site.token_file) if options.simulated else "token",
     }
     chosen = {"namespaces": NAMESPACES, "secret": SECRET, "config": config, "approveCertificate": True}
     return {"offload": {"sites": {NODE: chosen}}}

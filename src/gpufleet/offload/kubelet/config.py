@@ -127,7 +127,8 @@ def is_label(key: str, value: str = "") -> bool:
     return bool(_KEY.fullmatch(key) and _VALUE.fullmatch(value))
 
 
-def load_config(file: Path) -> Config:
+def load_config(file: Path, directory: Path = Path()) -> Config:
+    """Files that it names by a relative path are in `directory`."""
     try:
         with file.open("rb") as stream:
             data = stream.read(MAX_BYTES + 1)
@@ -142,6 +143,15 @@ def load_config(file: Path) -> Config:
         _check_node(config)
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
+    for section, names in (
+        (config, ("token_file", "kubelet_cert_file", "kubelet_key_file")),
+        (config.tls, ("cert_file", "key_file", "ca_cert_file")),
+        (config.http, ("ca_cert",)),
+        (config.kubelet_http, ("ca_cert",)),
+    ):
+        for name in names:
+            if path := getattr(section, name):
+                setattr(section, name, str(directory / path))
     return config
 
 

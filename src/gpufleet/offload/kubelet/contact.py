@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from http import HTTPStatus
 
 import structlog
 
@@ -44,7 +45,10 @@ class Contact:
         """Brings the next ping forward."""
         self._doubted.set()
 
-    async def answers_now(self) -> bool:
+    async def denies_pod(self, error: SiteError) -> bool:
+        """Python plugins say 404 for a pod that they do not have. A proxy's 404 would fail the ping as well."""
+        if error.status != HTTPStatus.NOT_FOUND or self.extended:
+            return False
         try:
             await self._link.call("POST", "/pinglink", seconds=PING_SECONDS)
         except SiteError:

@@ -99,13 +99,11 @@ class Removal:
         return None
 
     async def _delete_job(self, pod: Manifest) -> None:
-        contact = self._pods.contact
         seconds = 60 + pod["spec"].get("terminationGracePeriodSeconds", 0)
         try:
             await self._pods.link.call("DELETE", "/delete", pod, seconds=min(seconds, 300))
         except SiteError as error:
-            # Python plugins say 404 for a pod that they do not have. A proxy's 404 would fail the ping as well.
-            if not (error.status == HTTPStatus.NOT_FOUND and await contact.answers_now() and not contact.extended):
+            if not await self._pods.contact.denies_pod(error):
                 raise
 
 

@@ -28,7 +28,7 @@ from gpufleet.offload.protocol import Created, PodStatus, Remarks
 MISSING_SECONDS = 300
 # A ReplicaSet replaces a failed pod at once, and would make thousands.
 REPLACEMENT_SECONDS = 30
-CREATE_SECONDS = 120
+CREATE_SECONDS = 60
 STOPPING_SECONDS = 8
 IN_DOUBT = "SubmissionInDoubt"
 _FINAL = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, protocol.REFUSED)

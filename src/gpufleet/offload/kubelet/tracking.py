@@ -3,6 +3,7 @@
 from gpufleet.api.meta import Manifest
 from gpufleet.kube.controller import now
 from gpufleet.offload.kubelet import status
+from gpufleet.offload.kubelet.link import SiteError
 from gpufleet.offload.kubelet.objects import FINALIZER, JOB_ANNOTATION, BoundPod, Status
 from gpufleet.offload.kubelet.pods import DOUBT_SECONDS, Pods
 from gpufleet.offload.kubelet.submission import IN_DOUBT
@@ -48,7 +49,12 @@ async def _look_up(pods: Pods, pod: BoundPod) -> float | None:
         if pod.status.reason == "Submitting":
             await pods.wait(pod, IN_DOUBT, "the answer to its submission was lost, so its job is being looked up")
         return seconds
-    if not await pods.jobs.ask([pod]):
+    try:
+        await pods.jobs.ask([pod])
+    except SiteError as error:
+        if not await pods.contact.denies_pod(error):
+            raise
+    if pod.uid not in pods.jobs.reports:
         message = f"no job showed up within {DOUBT_SECONDS} s of its submission, which is never repeated"
         await pods.fail(pod, "SubmissionLost", f"{message}: {pod.status.message}".removesuffix(": "))
     return None
