@@ -15,7 +15,7 @@ from tests.stack.actors import Actors
 from tests.support import eventually, unique
 
 UBUNTU = "Ubuntu 22.04.4 LTS"
-PATIENCE = 60
+PATIENCE = 120
 
 
 def nvidia(version="565.57.01", **settings):

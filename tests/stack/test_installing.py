@@ -196,7 +196,7 @@ async def test_a_bad_spec_is_named_and_what_runs_stays(stacks):
     for spec, named in (
         ({"nvidia": {"driver": {"image": "Not An Image"}}}, "spec.nvidia.driver.image"),
         ({"nvidia": {"drivers": {}}}, "drivers"),
-        ({"nvidia": {}, "amd": {}}, "exactly one"),
+        ({"nvidia": nvidia(), "amd": {}}, "exactly one"),
         ({"amd": {}}, "vendor cannot be changed"),
     ):
         with pytest.raises(ApiError, match=named):

@@ -88,7 +88,12 @@ async def test_a_node_that_fails_or_cannot_drain_does_not_strand_the_rest(stacks
     stacks.actors.broken = lambda node, image: node == "n2" and NEW in image
     stuck = await stacks.pod("n3", limits=GPU)
     stacks.actors.lingering.add(stuck.name)
-    await stacks.stack(NEW, upgrade={"maxParallel": 1, "validationTimeoutSeconds": 8, "drainTimeoutSeconds": 3})
+    await stacks.stack(NEW, upgrade={"maxParallel": 1})
+    await eventually(lambda: stacks.versions("n2") == [NEW], PATIENCE)
+    # Only n2 and n3 are given so little time.
+    await stacks.stack(NEW, upgrade={"maxParallel": 1, "validationTimeoutSeconds": 1, "drainTimeoutSeconds": 5})
+    await eventually(lambda: stacks.evicted(stuck), PATIENCE)
+    await stacks.stack(NEW, upgrade={"maxParallel": 1})
     await eventually(lambda: stacks.versions(*nodes) == [NEW, NEW, OLD, NEW], PATIENCE)
 
     stacks.actors.lingering.clear()
@@ -244,13 +249,13 @@ async def test_kmm_moves_by_its_version_label_and_the_monitor_is_paused_first(st
     key, first = await eventually(version_label)
     await load(key, first)
     await stacks.until_stack("Validated")
-    await eventually(lambda: "xpu-manager" in stacks.actors.operands(node))
+    await eventually(lambda: "intel-xpu-manager" in stacks.actors.operands(node))
 
     await ask_for(2)
     _, second = await eventually(lambda: version_label(first))
     assert await stacks.closed(node)
-    assert (await stacks.labels(node))[labels.MONITOR_SWITCH + "xpu-manager"] == "paused-by-gpufleet"
-    assert "xpu-manager" not in stacks.actors.operands(node)
+    assert (await stacks.labels(node))[labels.MONITOR_SWITCH + "intel-xpu-manager"] == "paused-by-gpufleet"
+    assert "intel-xpu-manager" not in stacks.actors.operands(node)
     await load(key, second)
     await stacks.until_stack("Validated")
-    await eventually(lambda: "xpu-manager" in stacks.actors.operands(node))
+    await eventually(lambda: "intel-xpu-manager" in stacks.actors.operands(node))

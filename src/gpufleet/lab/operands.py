@@ -28,9 +28,10 @@ _REST = "sleep 2147483647 & wait $!\n"
 
 _DRIVER = f"""{_START}\
 version=$(cat /etc/driver-version)
-trap 'rm -rf /{DRIVER_ROOT}/version {_MACHINE}/{DRIVER_ROOT}; exit 0' TERM
+trap 'rm -rf /{DRIVER_ROOT}/version /{DRIVER_ROOT}/usr {_MACHINE}/{DRIVER_ROOT}; exit 0' TERM
 python3 -m gpufleet.lab.hardware.standins.nvidia_driver {_MACHINE} "$version"
-mkdir -p /{DRIVER_ROOT} && echo "$version" >/{DRIVER_ROOT}/version
+cp -r {_MACHINE}/{DRIVER_ROOT}/usr /{DRIVER_ROOT}/
+echo "$version" >/{DRIVER_ROOT}/version
 # For the start-up probe, and only in this container's own view.
 mount -t tmpfs none /sys/module && mkdir /sys/module/nvidia && echo 0 >/sys/module/nvidia/refcnt
 {_REST}"""
