@@ -200,6 +200,11 @@ spec:
                       items:
                         type: string
                       description: The addresses of its host and its pod.
+                    barePods:
+                      type: array
+                      items:
+                        type: string
+                      description: The pods in its namespace that nothing would replace.
                     cause:
                       type: string
                       description: Why it ends.
@@ -224,11 +229,6 @@ spec:
               finishingPods:
                 type: integer
                 description: How many pods of one instance of a task must succeed for it to end.
-              barePods:
-                type: array
-                items:
-                  type: string
-                description: The pods in an instance's namespace that nothing would replace.
               cache:
                 type: string
                 description: The model cache that it waits for or uses.

@@ -69,6 +69,7 @@ class Instance(Model):
     reported: Annotated[InstanceState | None, doc("The last state that the hub has taken.")] = None
     gpus_by_node: Annotated[dict[str, int], doc("Where its pods are bound.")] = {}
     ips: Annotated[tuple[str, ...], doc("The addresses of its host and its pod.")] = ()
+    bare_pods: Annotated[tuple[str, ...], doc("The pods in its namespace that nothing would replace.")] = ()
     cause: Annotated[str, doc("Why it ends.")] = ""
     message: Annotated[str, doc("The evidence. A container's log may hold secrets, and goes only to the hub.")] = ""
     container: Annotated[str, doc("The container whose log the hub gets.")] = ""
@@ -86,7 +87,6 @@ class WorkloadRequestStatus(Model):
     instances: Annotated[tuple[Instance, ...], doc("Its instances, once they have been created or given up.")] = ()
     serving_pods: Annotated[int, doc("How many pods of one instance must be ready for it to be running.")] = 0
     finishing_pods: Annotated[int, doc("How many pods of one instance of a task must succeed for it to end.")] = 0
-    bare_pods: Annotated[tuple[str, ...], doc("The pods in an instance's namespace that nothing would replace.")] = ()
     cache: Annotated[str, doc("The model cache that it waits for or uses.")] = ""
     finished_at: Annotated[Time | None, doc("When all of it was gone and reported. It expires some time after.")] = None
 

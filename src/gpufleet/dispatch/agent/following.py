@@ -140,7 +140,7 @@ class Follower:
         pods = [body] if isinstance(body, InstancePod) else self._caches.pods_in(instance.id) if body else []
         lost = ""
         if isinstance(body, Namespace) and instance.live:
-            for name in set(request.status.bare_pods) - {pod.name for pod in pods if not pod.deleting}:
+            for name in set(instance.bare_pods) - {pod.name for pod in pods if not pod.deleting}:
                 pod = await self._client.get(InstancePod, name, instance.id)
                 lost = lost or ("" if pod and not pod.deleting else name)
         return Sight(bool(body), bool(body and body.deleting), pods, lost, self._evictor(instance, pods))

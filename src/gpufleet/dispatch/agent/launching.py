@@ -59,7 +59,9 @@ class Launcher:
         item = with_metadata(item, self._caches.workloads, labels_of(request), request)
         return await create_once(self._client, item, request)
 
-    async def launch(self, request: WorkloadRequest, launch: Launch, skipped: Collection[str], cache: str) -> Bundle:
+    async def launch(
+        self, request: WorkloadRequest, launch: Launch, skipped: Collection[str], cache: str
+    ) -> dict[str, Bundle]:
         spec = request.spec
         offers = [offer for offer, _ in self._cluster.inventory.by_gpu().get(spec.gpu, ())]
         free = (self._cluster.room(spec.gpu).free or {}) if len({each.route for each in offers}) > 1 else {}
@@ -72,8 +74,9 @@ class Launcher:
         ]
         if spec.form is Form.CONTAINER:
             await self._create_pods(request, launch, placers, cache)
-            return Bundle([], serving_pods=1, finishing_pods=1)
-        return (await all_of(self._create_namespace(request, launch, each, cache) for each in placers))[0]
+            return {each.instance_id: Bundle([], serving_pods=1, finishing_pods=1) for each in placers}
+        made = await all_of(self._create_namespace(request, launch, each, cache) for each in placers)
+        return {placer.instance_id: each for placer, each in zip(placers, made, strict=True)}
 
     async def _create_pods(self, request: WorkloadRequest, launch: Launch, placers: list[Placer], cache: str) -> None:
         marks = await self._checkpoints.marks(request) if self._checkpoints else {}
@@ -121,4 +124,5 @@ class Launcher:
         if cache and self.models:
             await self.models.share(cache, name, namespace)
         await self._exchange_credentials(placer, name, name)
+        made.objects.clear()
         return made

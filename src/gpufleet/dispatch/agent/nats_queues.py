@@ -71,8 +71,6 @@ async def open_nats(
             error_cb=ignore,
         )
     stack.push_async_callback(_close, connection)
-    if url.startswith("tls:") and not connection._server_info.get("tls_required"):
-        raise QueueError(f"NATS at {url} does not use TLS")
     streams = connection.jetstream()
 
     async def bind(stream: str) -> Receive:

@@ -151,23 +151,25 @@ class Starter:
         return 60
 
     async def _record(
-        self, request: WorkloadRequest, stops: Stops, made: Bundle | None = None, cache: str = ""
+        self, request: WorkloadRequest, stops: Stops, made: dict[str, Bundle] | None = None, cache: str = ""
     ) -> float | None:
-        moment, made = now(), made or Bundle([])
-        fresh = (
-            Instance(each, InstanceState.STARTING, moment)
+        """Every instance is either stopped or made."""
+        moment, made = now(), made or {}
+        instances = tuple(
+            progress.ended(Instance(each, InstanceState.STARTING, moment), *stops[each], moment)
+            if each in stops
+            else Instance(each, InstanceState.STARTING, moment, bare_pods=made[each].bare_pods)
             for each in instance_ids(request.name, request.spec.instance_count)
         )
-        instances = tuple(progress.ended(each, *stops[each.id], moment) if each.id in stops else each for each in fresh)
+        sample = next(iter(made.values()), Bundle([]))
         status = progress.saying(
             request.status,
             progress.readiness(instances, {}),
             moment,
             phase=progress.phase_of(None, instances),
             instances=instances,
-            serving_pods=made.serving_pods,
-            finishing_pods=made.finishing_pods,
-            bare_pods=made.bare_pods,
+            serving_pods=sample.serving_pods,
+            finishing_pods=sample.finishing_pods,
             cache=cache,
         )
         await self._caches.write(request, status)

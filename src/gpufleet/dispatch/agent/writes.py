@@ -49,18 +49,21 @@ async def create_once(client: Client, item: Manifest, owner: Object | None = Non
 
 async def all_of(calls: Iterable[Awaitable[R]]) -> list[R]:
     """Runs a few at a time, and raises the first error only when all have ended, so that none is left in flight."""
-    turn = asyncio.Semaphore(CONCURRENT_CALLS)
+    waiting = enumerate(calls)
+    results: dict[int, R] = {}
+    errors: list[Exception] = []
 
-    async def in_turn(call: Awaitable[R]) -> R:
-        async with turn:
-            return await call
+    async def work() -> None:
+        for at, call in waiting:
+            try:
+                results[at] = await call
+            except Exception as error:
+                errors.append(error)
 
-    results: list[R] = []
-    for result in await asyncio.gather(*map(in_turn, calls), return_exceptions=True):
-        if isinstance(result, BaseException):
-            raise result
-        results.append(result)
-    return results
+    await asyncio.gather(*(work() for _ in range(CONCURRENT_CALLS)))
+    if errors:
+        raise errors[0]
+    return [results[at] for at in range(len(results))]
 
 
 async def patiently(call: Callable[P, Awaitable[R]], *arguments: P.args, **options: P.kwargs) -> R:
