@@ -92,15 +92,16 @@ async def _measure(plane: ControlPlane, slurm: Slurm, site: Site, count: int) ->
                 assert len(slurm.run("squeue", "--noheader", "--format=%i").split()) == count
                 await _until(lambda: all(map(_is_settled, pods.all())), kubelet, 1)
 
-                queries, changing = _queries(slurm), time.monotonic()
+                changing, earlier = time.monotonic(), _queries(slurm)
                 cancelled = await _cancel(slurm, list(submitted)[:CHANGES])
                 await _until(lambda: len(failed) == len(cancelled), kubelet)
+                queries = _queries(slurm) - earlier
                 intervals = math.ceil((time.monotonic() - changing) / POLL_SECONDS)
                 delays = sorted(failed[job] - at for job, at in cancelled.items())
                 return Run(
                     max(submitted.values()) - began,
                     delays[math.ceil(0.99 * len(delays)) - 1],
-                    (_queries(slurm) - queries) / intervals,
+                    queries / intervals,
                     _peak_mebibytes(kubelet.pid),
                     _peak_mebibytes(site.pid),
                 )
