@@ -290,3 +290,48 @@ def test_files_in_values_become_part_of_the_stack():
     assert spec_of(values)["nvidia"]["dcgmExporter"]["metrics"] == {
         "data": {"dcgm-metrics.csv": "DCGM_FI_DEV_SM_CLOCK, gauge"}
     }
+
+
+@pytest.mark.parametrize(("version", "told"), [("v1.11.0-ubuntu20.04", True), ("v1.12.0-ubuntu20.04", False)])
+def test_an_old_toolkit_is_told_its_directory_as_an_argument(version, told):
+    found = rendered_containers({"toolkit": {"version": version, "installDir": "/opt/nvidia"}})
+    assert found["nvidia-container-toolkit-ctr"]["args"][2:] == ["/opt/nvidia"] * told
+
+
+@pytest.mark.parametrize(
+    ("cdi", "own", "mode", "as_default"),
+    [({}, {}, "auto", "true"), ({"default": True}, {"CONTAINERD_SET_AS_DEFAULT": "false"}, "cdi", "false")],
+)
+def test_cdi_of_an_old_release_still_gives_gpus_to_pods_without_a_runtime_class(cdi, own, mode, as_default):
+    found = rendered_containers(
+        policy(
+            cdi={"enabled": True} | cdi,
+            toolkit={"version": "v1.17.4-ubuntu20.04", "env": variables(**own)},
+            devicePlugin={"env": variables(DEVICE_LIST_STRATEGY="envvar")},
+        )
+    )
+    wanted = {"CDI_ENABLED": "true", "NVIDIA_CONTAINER_RUNTIME_MODE": mode, "NVIDIA_RUNTIME_SET_AS_DEFAULT": as_default}
+    assert support.env(found["nvidia-container-toolkit-ctr"]).items() >= wanted.items()
+    assert support.env(found["nvidia-device-plugin"])["DEVICE_LIST_STRATEGY"] == "envvar,cdi-annotations"
+
+
+@needs_corpus
+def test_custom_metrics_win_over_the_variable_that_old_charts_always_set():
+    found = rendered_containers(*read("v24.9.2/values.yaml"), {"dcgmExporter": {"config": {"name": "own"}}})
+    assert support.env(found["nvidia-dcgm-exporter"])["DCGM_EXPORTER_COLLECTORS"].endswith("/dcgm-metrics.csv")
+
+
+@pytest.mark.parametrize(
+    ("said", "lacking", "whole"),
+    [
+        (
+            "finds no layouts",
+            {"migManager": {"version": "v0.10.0-ubuntu20.04"}},
+            {"migManager": {"version": "v0.14.0"}},
+        ),
+        ("names no driver version", {"driver": {"enabled": True}}, {"driver": {"version": "550.144.03"}}),
+    ],
+)
+def test_what_nvidias_operator_supplied_and_the_file_lacks_is_named(said, lacking, whole):
+    assert said in remarks(policy(**lacking))
+    assert said not in remarks(policy(**whole))

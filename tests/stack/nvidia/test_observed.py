@@ -27,12 +27,11 @@ INTENDED = [
     ),
     ("nvidia-driver-daemonset|*|env|DRIVER_CONFIG_DIGEST", "*", "*", "it is our digest of our settings"),
     ("nvidia-driver-daemonset|init|*|env|ENABLE_GPU_POD_EVICTION", "true", "false", "only holds evict"),
-    ("*|init|driver-wait|*", ABSENT, "*", "NVIDIA's validator waits only for driver pods that NVIDIA's operator owns"),
     (
-        "nvidia-driver-daemonset|containers|nvidia-driver-ctr|mounts|/usr/local/bin/startup-probe.sh",
-        "configMap",
-        "configMap ro",
-        "the kubelet mounts a ConfigMap read-only anyway",
+        "*|init|driver-validation|argv",
+        "*'nvidia-validator']",
+        "*'<script>']",
+        "NVIDIA's validator waits only for driver pods that NVIDIA's operator owns, so a script waits first",
     ),
     ("*|containers|nvidia-fs-ctr|argv", "*", "*", "our own script waits for the driver, and passes arguments on"),
     ("*|containers|nvidia-gdrcopy-ctr|argv", "*", "*", "the same"),
@@ -127,7 +126,7 @@ def test_containers_start_in_the_same_order(policy):
     theirs, ours = both(policy)
     for name, record in theirs.items():
         for part in ("init", "containers"):
-            assert [each for each in ours[name][part] if each != "driver-wait"] == list(record[part])
+            assert list(ours[name][part]) == list(record[part])
 
 
 def test_every_intended_difference_is_one():

@@ -61,19 +61,31 @@ def test_the_wrapper_waits_and_hands_on_the_drivers_place_and_the_arguments(root
     assert finish(process) == ("/somewhere 1 a b; c", 0)
 
 
+@pytest.mark.parametrize(
+    ("file", "place"),
+    [("driver-ready", "false /run/nvidia/driver /driver-root"), ("host-driver-ready", "true / /host")],
+)
+def test_the_wrapper_understands_the_empty_files_of_an_old_validator(root, file, place):
+    put(root, "bin/plugin", 'echo "$IS_HOST_DRIVER $NVIDIA_DRIVER_ROOT $DRIVER_ROOT_CTR_PATH"')
+    put(root, f"{RESULTS}/{file}")
+    assert finish(start(root, scripts.wrapper("plugin"))) == (place, 0)
+
+
 def test_validation_waits_for_the_drivers_pod_and_its_extra_modules(root):
-    process = start(root, scripts.AWAIT_DRIVER)
+    put(root, "bin/nvidia-validator", "echo validated; exit 3")
+    process = start(root, scripts.AWAIT_AND_VALIDATE_DRIVER)
     assert process.stdout.readline() == "Waiting for the driver pod\n"
     put(root, "new", "GDRCOPY_ENABLED: false\nGDS_ENABLED: true\n")
     (root / "new").rename(root / RESULTS / ".driver-ctr-ready")
     assert process.stdout.readline() == "Waiting for the module nvidia_fs\n"
     (root / "sys/module/nvidia_fs").mkdir()
-    assert finish(process) == ("", 0)
+    assert finish(process) == ("validated", 3)
 
 
 def test_validation_does_not_wait_where_the_host_has_a_driver(root):
     put(root, "host/usr/bin/nvidia-smi", "a program")
-    assert finish(start(root, scripts.AWAIT_DRIVER)) == ("", 0)
+    put(root, "bin/nvidia-validator", "echo validated; exit 3")
+    assert finish(start(root, scripts.AWAIT_AND_VALIDATE_DRIVER)) == ("validated", 3)
 
 
 def test_added_files_go_beside_the_images_own(root):

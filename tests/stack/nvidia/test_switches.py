@@ -3,7 +3,7 @@ import pytest
 from gpufleet.api.stack.resource import StackAllocator
 from gpufleet.stack.nvidia.vendor import STACK
 from gpufleet.stack.system import System
-from gpufleet.stack.vendor import Member, Site
+from gpufleet.stack.vendor import Census, Member, Site
 from tests.stack.nvidia import support
 
 SWITCH, WORKLOAD = "nvidia.com/gpu.deploy.", "nvidia.com/gpu.workload.config"
@@ -51,6 +51,27 @@ def test_a_value_is_never_overwritten_and_an_empty_one_counts_as_absent():
     }
     found = switches({SWITCH + key: value for key, value in (kept | {"client": ""}).items()})
     assert found.items() >= (kept | {"client": "true"}).items()
+
+
+def test_the_empty_switches_that_the_driver_manager_leaves_turn_nothing_on():
+    left = {SWITCH + key: "" for key in ("dra-driver", "dra-validator", "nvsm", "sandbox-validator")}
+    assert switches(left) == switches({})
+
+
+@pytest.mark.parametrize(
+    ("labels", "nvidia", "allocator", "restarted"),
+    [
+        ({"nvidia.com/mig.capable": "true"}, {}, "devicePlugin", True),
+        ({"nvidia.com/mig.capable": "true"}, {}, "gpufleet", True),
+        ({"nvidia.com/mig.capable": "false"}, {}, "devicePlugin", False),
+        ({"nvidia.com/mig.capable": "true", SWITCH + "mig-manager": "false"}, {}, "devicePlugin", False),
+        ({"nvidia.com/mig.capable": "true"}, {"migManager": {"enabled": False}}, "devicePlugin", False),
+        ({"nvidia.com/mig.capable": "true"}, {"toolkit": {"enabled": False}}, "dra", False),
+    ],
+)
+def test_a_new_driver_gets_a_new_mig_manager_to_make_its_partitions_again(labels, nvidia, allocator, restarted):
+    links = ask(STACK.links, labels, nvidia, allocator)
+    assert [link.restarts for link in links if link.operand == "mig-manager"] == [True] * restarted
 
 
 def test_a_new_default_workload_takes_no_driver_away_before_the_nodes_hold():
@@ -103,7 +124,10 @@ def test_a_paused_driver_is_still_wanted():
 @pytest.mark.parametrize("workload", ["container", "vm-passthrough", "vm-vgpu"])
 @pytest.mark.parametrize(("nvidia", "allocator"), support.VARIATIONS)
 def test_every_link_has_a_pod_that_the_nodes_labels_let_in(nvidia, allocator, workload):
-    objects, labels = support.render(nvidia, allocator=allocator), {WORKLOAD: workload}
+    objects, labels = (
+        support.render(nvidia, allocator=allocator),
+        {WORKLOAD: workload, "nvidia.com/mig.capable": "true"},
+    )
     driver = ask(STACK.driver, labels, nvidia, allocator)
     labels |= ask(STACK.node_labels, labels, nvidia, allocator) | {driver.label: driver.revision}
     links = ask(STACK.links, labels, nvidia, allocator)
@@ -113,3 +137,9 @@ def test_every_link_has_a_pod_that_the_nodes_labels_let_in(nvidia, allocator, wo
         assert {
             key: value for key, value in selector.items() if key.startswith((SWITCH, driver.label))
         }.items() <= labels.items()
+
+
+@pytest.mark.parametrize(("kinds", "value"), [((), "false"), (("NodeFeatureRule",), None)])
+def test_feature_discovery_writes_a_file_where_the_cluster_has_no_kind_for_its_labels(kinds, value):
+    objects = STACK.manifests(Site(support.stack(), "ns", frozenset(kinds)), Census([System("ubuntu", "24.04")]))
+    assert support.main_env(support.pod(objects, "gpu-feature-discovery")).get("USE_NODE_FEATURE_API") == value

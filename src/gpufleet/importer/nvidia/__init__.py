@@ -1,8 +1,7 @@
 """NVIDIA's ClusterPolicy, NVIDIADriver and GPUCluster, its chart's values, and the ConfigMaps that go with them."""
 
 import json
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -55,8 +54,7 @@ def convert(sources: list[Source]) -> list[Manifest]:
     if not chosen:
         next(iter(drivers.values())).note("no ClusterPolicy was given, so the other operands have their defaults")
     stacks = pools.stacks(_pools(ruling, base, drivers, covers_all=chosen is not None))
-    if named := sorted(set(_references(stacks))):
-        sources[0].note(f"these Secrets and ConfigMaps must be in gpufleet's namespace: {', '.join(named)}")
+    parts.note_references(Layers(sources[:1]), {"stacks": stacks})
     # Stacks share parts, for which YAML would write anchors.
     return list(json.loads(json.dumps([*stacks, *config_maps.unused()], default=str)))
 
@@ -120,14 +118,3 @@ def _pools(ruling: _Policy, base: Manifest, drivers: dict[str, Layers], *, cover
     selector = spec.mapping("driver.nvidiaDriverCRD.nodeSelector") if delegated else {}
     own = pools.with_driver(base, *policy.own_driver(spec, from_chart=ruling.from_chart))
     return [*found, pools.Pool(ruling.name, selector, own)]
-
-
-def _references(value: Any, key: str = "") -> Iterator[str]:
-    if isinstance(value, dict) and key not in ("data", "labels", "annotations"):
-        for name, item in value.items():
-            yield from _references(item, name)
-    elif isinstance(value, list):
-        for item in value:
-            yield from _references(item, key)
-    elif key.lower().endswith(("configmap", "secret", "secrets")):
-        yield str(value)

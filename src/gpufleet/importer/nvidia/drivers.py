@@ -36,8 +36,11 @@ def driver(part: Layers, extras: Layers, *, token_by_default: bool) -> Manifest:
         probe: given(**{key: part.take(f"{probe}.{key}", int) for key in _TIMINGS})
         for probe in ("startupProbe", "livenessProbe", "readinessProbe")
     }
+    common = component(part, images.DRIVER)
+    if common.get("enabled", True) and "version" not in common:
+        part.note("it names no driver version, so nodes move to gpufleet's: set nvidia.driver.version to keep theirs")
     return given(
-        **component(part, images.DRIVER),
+        **common,
         precompiled=part.take("usePrecompiled", bool) or None,
         kernelModuleType=None if module_type == "auto" else module_type,
         rdma=rdma,

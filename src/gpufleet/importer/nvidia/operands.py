@@ -7,7 +7,8 @@ from gpufleet.importer.nvidia.components import component, env
 from gpufleet.importer.nvidia.config_maps import ConfigMaps
 from gpufleet.importer.parts import given
 from gpufleet.stack.nvidia import images
-from gpufleet.stack.nvidia.dcgm_exporter import METRICS_FILE
+from gpufleet.stack.nvidia.dcgm_exporter import METRICS_FILE, STOCK_METRICS
+from gpufleet.stack.nvidia.mig_manager import finds_layouts
 from gpufleet.stack.nvidia.vgpu_device_manager import NVIDIAS_LAYOUTS
 
 
@@ -39,9 +40,13 @@ def dcgm(part: Layers, *, on_by_default: bool) -> Manifest:
 def dcgm_exporter(part: Layers, config_maps: ConfigMaps, *, monitored_by_default: bool) -> Manifest:
     monitor, jobs = part.section("serviceMonitor"), part.section("hpcJobMapping")
     jobs.drop("directory", "hpcJobMapping is off")
+    metrics = config_maps.files(part.section("config"), only_key=METRICS_FILE)
+    # Older charts always set this variable, and their operator let `config` win.
+    stock = any(each.peek("value") == STOCK_METRICS for each in part.sections("env"))
+    refused = {"DCGM_EXPORTER_COLLECTORS": "it would hide the metrics of `config`"} if metrics and stock else None
     return given(
-        **component(part, images.DCGM_EXPORTER),
-        metrics=config_maps.files(part.section("config"), only_key=METRICS_FILE),
+        **component(part, images.DCGM_EXPORTER, refused=refused),
+        metrics=metrics,
         annotations=part.mapping("annotations"),
         hostPid=part.take("hostPID", bool) or None,
         podLabels=part.take("enablePodLabels", bool) or None,
@@ -68,12 +73,18 @@ def mig_manager(part: Layers, config_maps: ConfigMaps, *, from_chart: bool) -> M
     part.choice("config.default", "all-disabled")
     # An empty default is the way to turn it off. So is a policy with no `config` at all.
     disables = config.get("default") != "" if isinstance(config, dict) else from_chart
-    return given(
+    manager = given(
         **component(part, images.MIG_MANAGER, refused={"WITH_REBOOT": "a node is rebooted only under a NodeHold"}),
         config=config_maps.files(part.section("config"), usual="default-mig-parted-config"),
         gpuClients=config_maps.files(part.section("gpuClientsConfig"), usual="default-gpu-clients"),
         disableByDefault=None if disables else False,
     )
+    if manager.get("enabled", True) and "config" not in manager and not finds_layouts(manager.get("version")):
+        part.note(
+            "this MIG manager finds no layouts by itself: if you use MIG, import NVIDIA's ConfigMap "
+            "default-mig-parted-config too, or remove migManager.version"
+        )
+    return manager
 
 
 def sandbox(spec: Layers, config_maps: ConfigMaps, *, from_chart: bool) -> Manifest:

@@ -1,11 +1,9 @@
 """A ClusterPolicy, a GPUCluster or the chart's values, as a GPUStack's spec. They have nearly the same fields."""
 
-import re
-
 from gpufleet.api.meta import Manifest
 from gpufleet.importer import parts
 from gpufleet.importer.layers import Layers
-from gpufleet.importer.nvidia import drivers, operands
+from gpufleet.importer.nvidia import drivers, injection, operands
 from gpufleet.importer.nvidia.components import component, count_or_share
 from gpufleet.importer.nvidia.config_maps import ConfigMaps
 from gpufleet.importer.parts import given
@@ -35,15 +33,13 @@ def own_driver(spec: Layers, *, from_chart: bool) -> tuple[Manifest, Manifest]:
 
 def with_device_plugin(spec: Layers, config_maps: ConfigMaps, *, from_chart: bool) -> Manifest:
     """Without the driver."""
-    toolkit = operands.toolkit(spec.section("toolkit"))
     # The chart passes this setting on only if it is true, and the operator takes its absence for true.
     driver_toolkit = spec.take("operator.use_ocp_driver_toolkit", bool, True) or from_chart
     nvidia = given(
         runtimeClass=spec.take("operator.runtimeClass", str),
-        injection=_injection(spec.section("cdi"), toolkit.get("version", "")),
         migStrategy=spec.choice("mig.strategy", "none", "single", "mixed"),
         openShiftDriverToolkit=None if driver_toolkit else False,
-        toolkit=toolkit,
+        toolkit=operands.toolkit(spec.section("toolkit")),
         devicePlugin=operands.device_plugin(spec.section("devicePlugin"), config_maps),
         draDriver=operands.dra_driver(spec.section("draDriver"), in_use=False),
         featureDiscovery=component(spec.section("gfd"), images.DEVICE_PLUGIN),
@@ -52,6 +48,7 @@ def with_device_plugin(spec: Layers, config_maps: ConfigMaps, *, from_chart: boo
         nodeStatusExporter=component(spec.section("nodeStatusExporter"), images.VALIDATOR),
         sandbox=operands.sandbox(spec, config_maps, from_chart=from_chart),
     )
+    nvidia |= injection.settings(spec.section("cdi"), nvidia)
     return _spec(spec, "devicePlugin", nvidia, config_maps, from_chart)
 
 
@@ -103,13 +100,3 @@ def _driver_manager(spec: Layers) -> Manifest:
         if manager != found[first]:
             spec.note(f"not carried over: {path}: a stack has one driver manager, and takes it from {first}")
     return found.get(first, {})
-
-
-def _injection(cdi: Layers, toolkit_version: str) -> str | None:
-    cdi.drop("default", "NVIDIA's operator no longer reads it")
-    # CDI became the default with the release that had toolkit 1.18.
-    number = re.match(r"v?(\d+)\.(\d+)\.", toolkit_version)
-    if not cdi.take("enabled", bool, not number or (int(number[1]), int(number[2])) >= (1, 18)):
-        cdi.drop("nriPluginEnabled", "it needs CDI")
-        return "Legacy"
-    return "NRI" if cdi.take("nriPluginEnabled", bool) else None

@@ -17,6 +17,8 @@ from gpufleet.stack.objects import account, rule, service, service_monitor
 _NAME = "nvidia-dcgm-exporter"
 _OPERAND = Operand("dcgm-exporter", _NAME, {"app": _NAME})
 METRICS_FILE = "dcgm-metrics.csv"
+STOCK_METRICS = "/etc/dcgm-exporter/dcp-metrics-included.csv"
+_OWN_METRICS = f"/etc/dcgm-exporter/{METRICS_FILE}"
 _POD_LABELS, _POD_UID = "DCGM_EXPORTER_KUBERNETES_ENABLE_POD_LABELS", "DCGM_EXPORTER_KUBERNETES_ENABLE_POD_UID"
 _DRA = "KUBERNETES_ENABLE_DRA"
 
@@ -64,11 +66,11 @@ def _port(listen: str) -> int:
 
 def _env(setup: Setup) -> dict[str, str]:
     exporter = setup.dcgm_exporter
-    collectors = METRICS_FILE if mounts.has_files(exporter.metrics) else "dcp-metrics-included.csv"
+    collectors = _OWN_METRICS if mounts.has_files(exporter.metrics) else STOCK_METRICS
     env = {
         "DCGM_EXPORTER_LISTEN": ":9400",
         "DCGM_EXPORTER_KUBERNETES": "true",
-        "DCGM_EXPORTER_COLLECTORS": f"/etc/dcgm-exporter/{collectors}",
+        "DCGM_EXPORTER_COLLECTORS": collectors,
         "DCGM_REMOTE_HOSTENGINE_INFO": dcgm.address(setup),
         "DCGM_HPC_JOB_MAPPING_DIR": exporter.job_mapping_dir,
         "DCGM_EXPORTER_KUBERNETES_POD_LABEL_ALLOWLIST_REGEX": ",".join(exporter.pod_label_patterns),
@@ -84,8 +86,7 @@ def _main(setup: Setup, port: int, *, host_network: bool | None) -> Container:
     sockets = str(PurePosixPath(setup.spec.kubelet_root, "pod-resources"))
     mounted = [mounts.existing(sockets, "/var/lib/kubelet/pod-resources", read_only=True)]
     if exporter.metrics and mounts.has_files(exporter.metrics):
-        path = f"/etc/dcgm-exporter/{METRICS_FILE}"
-        mounted.append(mounts.files(setup, "nvidia-dcgm-metrics", exporter.metrics, path, key=METRICS_FILE))
+        mounted.append(mounts.files(setup, "nvidia-dcgm-metrics", exporter.metrics, _OWN_METRICS, key=METRICS_FILE))
     if exporter.job_mapping_dir:
         mounted.append(mounts.host(exporter.job_mapping_dir, read_only=True))
     probe = {"httpGet": {"port": port, "path": "/health"}, "initialDelaySeconds": 45}

@@ -13,8 +13,9 @@ from gpufleet.stack.objects import account, rule
 
 OPERAND = Operand("device-plugin", "nvidia-device-plugin", {"app": "nvidia-device-plugin-daemonset"})
 _MPS = Operand("mps-control-daemon", "nvidia-mps", {"app": "nvidia-device-plugin-mps-control-daemon"}, OPERAND.name)
-# For modules that the host loaded.
-_NOTICE_MODULES = """\
+# The name by which older plugins know the driver's place, and modules that the host loaded.
+_PREPARE = """\
+export CONTAINER_DRIVER_ROOT="$DRIVER_ROOT_CTR_PATH"
 [ -d /sys/module/gdrdrv ] && export GDRCOPY_ENABLED="${GDRCOPY_ENABLED:-true}"
 [ -d /sys/module/nvidia_fs ] && export GDS_ENABLED="${GDS_ENABLED:-true}" MOFED_ENABLED="${MOFED_ENABLED:-true}\""""
 
@@ -56,7 +57,7 @@ def _plugin(setup: Setup, place: Place) -> list[Manifest]:
     }
     mounted = [mounts.DEVICE_PLUGINS, mounts.host_root(setup), *_mps_mounts(setup), *config.mounts]
     image = images.DEVICE_PLUGIN.of(plugin)
-    main = wrapped(setup, program, image, plugin, mounted, program=program, prepare=_NOTICE_MODULES, env=env)
+    main = wrapped(setup, program, image, plugin, mounted, program=program, prepare=_PREPARE, env=env)
     return daemon(
         setup,
         OPERAND,

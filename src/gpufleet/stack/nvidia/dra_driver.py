@@ -44,7 +44,7 @@ def manifests(setup: Setup) -> list[Manifest]:
         env = {"HTTP_ENDPOINT": ":8081", "GPU_CLIQUE_LABEL_ENABLED": "true"}
         port = 51515 if own.health_port is None else own.health_port
         containers.append(_plugin(setup, "compute-domains", "compute-domain-kubelet-plugin", component, port, env))
-    checks = validator.driver_checks(setup, _CHECK_ENV)
+    checks = [validator.driver_check(setup, _CHECK_ENV)]
     return [
         *_rights(setup),
         *_own_slices_only(setup),

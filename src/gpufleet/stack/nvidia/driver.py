@@ -111,13 +111,16 @@ def _main(setup: Setup, system: System, shared: pods.Environment) -> Container:
     if openshift.uses_toolkit(setup, system):
         env |= openshift.fallback_env(setup, system)
         mounted.append(openshift.SHARED)
+    probe = mounts.script(setup, "nvidia-driver-probe", scripts.DRIVER_PROBE, _PROBE)
+    # As NVIDIA has it. The kubelet mounts a ConfigMap read-only anyway.
+    del probe.mount["readOnly"]
     forget = f"cd {scripts.VALIDATIONS} && rm -f .driver-ctr-ready .driver-daemons-status"
     return container(
         setup,
         "nvidia-driver-ctr",
         _image(setup, system),
         driver,
-        [*mounted, mounts.script(setup, "nvidia-driver-probe", scripts.DRIVER_PROBE, _PROBE)],
+        [*mounted, probe],
         env=env,
         envFrom=driver_extras.secret_env(setup),
         command=command,

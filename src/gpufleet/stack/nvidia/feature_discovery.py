@@ -23,13 +23,15 @@ def manifests(setup: Setup) -> list[Manifest]:
         cluster_rules=[rule("", "nodes", "get list watch")],
     )
     config = plugin_config(setup, _NAME)
+    # It exits if it cannot make its NodeFeature, so without that kind it writes a file.
+    by_file = setup.site.openshift or "NodeFeatureRule" not in setup.site.kinds
     env: dict[str, str | Manifest | None] = {
         "GFD_SLEEP_INTERVAL": "60s",
         "GFD_FAIL_ON_INIT_ERROR": "true",
         "NAMESPACE": NAMESPACE,
         "NODE_NAME": NODE_NAME,
         "POD_NAME": POD_NAME,
-        "USE_NODE_FEATURE_API": "false" if setup.site.openshift else None,
+        "USE_NODE_FEATURE_API": "false" if by_file else None,
         **config.env,
     }
     features = mounts.host("/etc/kubernetes/node-feature-discovery/features.d")

@@ -1,5 +1,6 @@
 """The images that this release pins. They are those of NVIDIA's GPU Operator 26.7.0."""
 
+import re
 from typing import NamedTuple
 
 from gpufleet.api.stack.component import Component
@@ -14,6 +15,12 @@ class Image(NamedTuple):
 
     def of(self, component: Component, suffix: str = "") -> str:
         return image_of(component, f"{REGISTRY}/{self.path}", self.version, suffix)
+
+
+def older(version: str | None, major: int, minor: int) -> bool:
+    """Whether a tag names a release before this one. A digest, or a tag of the user's own, counts as new."""
+    number = re.match(r"v?(\d+)\.(\d+)\.", version or "")
+    return number is not None and (int(number[1]), int(number[2])) < (major, minor)
 
 
 DRIVER = Image("driver", "595.91.07")

@@ -1,7 +1,6 @@
 """The MIG manager, which partitions a node's GPUs as its label nvidia.com/mig.config says."""
 
 import json
-import re
 
 from gpufleet.api.meta import Manifest
 from gpufleet.api.stack.nvidia_settings import Files
@@ -13,7 +12,7 @@ from gpufleet.stack.nvidia.toolkit import cdi_env
 from gpufleet.stack.objects import account, rule
 
 _NAME = "nvidia-mig-manager"
-_OPERAND = Operand("mig-manager", _NAME, {"app": _NAME})
+OPERAND = Operand("mig-manager", _NAME, {"app": _NAME})
 _DIRECTORY = "/mig-parted-config"
 # The manager works out all other layouts from the hardware. These two are for when it finds none.
 _LAYOUTS = {
@@ -40,7 +39,7 @@ def manifests(setup: Setup) -> list[Manifest]:
     init = [gate(setup, mounts.validations(mounts.FROM_HOST))]
     for place in gpu_places(setup):
         if not place.by_claim:
-            objects += daemon(setup, _OPERAND, [_main(setup)], init=init, place=place, hostPID=True, hostIPC=True)
+            objects += daemon(setup, OPERAND, [_main(setup)], init=init, place=place, hostPID=True, hostIPC=True)
     return objects
 
 
@@ -48,10 +47,9 @@ def _file(name: str, content: Manifest) -> Files:
     return Files(data={name: json.dumps({"version": "v1", **content})})
 
 
-def _finds_layouts(version: str | None) -> bool:
+def finds_layouts(version: str | None) -> bool:
     """Before 0.14 the manager does not start without a file."""
-    number = re.match(r"v?(\d+)\.(\d+)\.", version or "")
-    return not number or (int(number[1]), int(number[2])) >= (0, 14)
+    return not images.older(version, 0, 14)
 
 
 def _main(setup: Setup) -> Container:
@@ -61,7 +59,7 @@ def _main(setup: Setup) -> Container:
     else:
         file = "config-default.yaml"
         layouts = _file(file, {"mig-configs": _LAYOUTS})
-        variable = "DEFAULT_CONFIG_FILE" if _finds_layouts(manager.version) else "CONFIG_FILE"
+        variable = "DEFAULT_CONFIG_FILE" if finds_layouts(manager.version) else "CONFIG_FILE"
     clients = manager.gpu_clients
     if not (clients and mounts.has_files(clients)):
         clients = _file("clients.yaml", {"systemd-services": [f"{each}.service" for each in _SERVICES]})
@@ -89,6 +87,7 @@ def _main(setup: Setup) -> Container:
         without(manager, "WITH_REBOOT"),
         mounted,
         program=_NAME,
-        prepare='export WITH_SHUTDOWN_HOST_GPU_CLIENTS="$IS_HOST_DRIVER"',
+        # Older managers know the driver's place by the second name.
+        prepare='export WITH_SHUTDOWN_HOST_GPU_CLIENTS="$IS_HOST_DRIVER" DRIVER_ROOT="$NVIDIA_DRIVER_ROOT"',
         env=env,
     )

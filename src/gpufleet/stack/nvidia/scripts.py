@@ -15,12 +15,22 @@ def passed(name: str) -> str:
     return f"[ -f {VALIDATIONS}/{name} ]"
 
 
+# Before 24.6 the validator says where the driver is only by which empty file it makes.
+_READ_DRIVERS_PLACE = f"""\
+set -a
+if [ -s {VALIDATIONS}/driver-ready ]; then . {VALIDATIONS}/driver-ready
+elif {passed("host-driver-ready")}; then IS_HOST_DRIVER=true NVIDIA_DRIVER_ROOT=/ DRIVER_ROOT_CTR_PATH=/host
+else IS_HOST_DRIVER=false NVIDIA_DRIVER_ROOT=/run/nvidia/driver DRIVER_ROOT_CTR_PATH=/driver-root
+fi
+set +a"""
+
+
 def wrapper(program: str, prepare: str = "") -> str:
     """Runs a program with the variables in which the validator says where the driver is."""
     lines = (
         "#!/bin/sh",
-        until(passed("driver-ready"), "the driver to be validated"),
-        f"set -a; . {VALIDATIONS}/driver-ready; set +a",
+        until(f"{passed('driver-ready')} || {passed('host-driver-ready')}", "the driver to be validated"),
+        _READ_DRIVERS_PLACE,
         prepare,
         f'exec {program} "$@"',
     )
@@ -43,13 +53,14 @@ printf '%s: %s\\n' \\
 """
 
 # NVIDIA's validator waits for the driver's pod and its extra modules only if NVIDIA's operator owns that pod.
-AWAIT_DRIVER = f"""\
+AWAIT_AND_VALIDATE_DRIVER = f"""\
 for directory in usr/bin usr/sbin bin sbin opt/bin usr/lib/wsl/lib; do
-  [ -s /host/$directory/nvidia-smi ] || [ -L /host/$directory/nvidia-smi ] && exit 0
+  [ -s /host/$directory/nvidia-smi ] || [ -L /host/$directory/nvidia-smi ] && exec nvidia-validator
 done
 {until(passed(".driver-ctr-ready"), "the driver pod")}
 for pair in GDRCOPY:gdrdrv GDS:nvidia_fs GPU_DIRECT_RDMA:nvidia_peermem; do
   grep -q "^${{pair%:*}}_ENABLED: true" {VALIDATIONS}/.driver-ctr-ready || continue
   {until("[ -d /sys/module/${pair#*:} ]", "the module ${pair#*:}")}
 done
+exec nvidia-validator
 """

@@ -54,7 +54,7 @@ def switched_on(labels: Mapping[str, str], key: str) -> bool:
     return labels.get(SWITCH + "operands") != "false" and (value == RUNNING or value.startswith("paused-"))
 
 
-def _can_partition(labels: Mapping[str, str]) -> bool:
+def can_partition(labels: Mapping[str, str]) -> bool:
     if labels.get("nvidia.com/vgpu.host-driver-version"):
         return False
     if capable := labels.get("nvidia.com/mig.capable"):
@@ -69,7 +69,8 @@ def _is_partitioned(labels: Mapping[str, str]) -> bool:
 
 def node_labels(setup: Setup, labels: Mapping[str, str], kind: str, allocator: StackAllocator) -> dict[str, str]:
     """For this kind of workload, with the values that the node has, where they are not empty."""
-    result = {key: value for key, value in labels.items() if key.startswith(SWITCH) and key not in _OURS}
+    # The driver manager writes every switch that it knows, and those that were absent as empty.
+    result = {key: value for key, value in labels.items() if value and key.startswith(SWITCH) and key not in _OURS}
     result[_PRESENT] = "true"
     if labels.get(SWITCH + "operands") == "false":
         return result
@@ -77,9 +78,9 @@ def node_labels(setup: Setup, labels: Mapping[str, str], kind: str, allocator: S
     if kind == "vm-passthrough":
         keys.append(sandbox_plugin_key(setup))
     # It stays after a hand-over, so that only the allocator's label decides when that driver stops.
-    if kind == "container" and (allocator == StackAllocator.DRA or SWITCH + "dra-driver" in labels):
+    if kind == "container" and (allocator == StackAllocator.DRA or labels.get(SWITCH + "dra-driver")):
         keys.append("dra-driver")
-    if kind == "container" and _can_partition(labels):
+    if kind == "container" and can_partition(labels):
         keys.append("mig-manager")
         # A node whose GPUs somebody has partitioned already must not lose that.
         if wanted(setup.mig_manager) and setup.mig_manager.disable_by_default and not _is_partitioned(labels):

@@ -1,5 +1,7 @@
 """The container toolkit: one DaemonSet for each container runtime, and the RuntimeClasses that it serves."""
 
+from msgspec.structs import replace
+
 from gpufleet.api.meta import Manifest
 from gpufleet.stack.nvidia import images, mounts, validator
 from gpufleet.stack.nvidia.containers import NAMESPACE, Container, flag, without, wrapped
@@ -35,7 +37,7 @@ def manifests(setup: Setup) -> list[Manifest]:
     for system in group(setup.census.systems, "runtime"):
         main = _main(setup, system.runtime if system.runtime in RUNTIMES else "containerd")
         place = Place((system.runtime,), system.labels("runtime"))
-        objects += daemon(setup, OPERAND, [main], init=validator.driver_checks(setup), place=place, hostPID=True)
+        objects += daemon(setup, OPERAND, [main], init=[validator.driver_check(setup)], place=place, hostPID=True)
     return objects
 
 
@@ -72,6 +74,9 @@ def _main(setup: Setup, runtime: str) -> Container:
         mounts.host(hooks, _HOOKS),
         *(mounts.host(directory, at) for at, directory in access.directories.items()),
     ]
+    if images.older(toolkit.version, 1, 12):
+        # It does not read ROOT.
+        toolkit = replace(toolkit, args=(toolkit.install_dir, *toolkit.args))
     return wrapped(
         setup,
         "nvidia-container-toolkit-ctr",

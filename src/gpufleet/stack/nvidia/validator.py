@@ -12,10 +12,11 @@ from gpufleet.stack import pods
 from gpufleet.stack.nvidia import images, mounts, scripts
 from gpufleet.stack.nvidia.containers import NAMESPACE, NODE_NAME, Container, shell, validator_shell
 from gpufleet.stack.nvidia.daemons import GPU_TAINT, Operand, Place, daemon, gpu_places
-from gpufleet.stack.nvidia.mounts import BOTH_WAYS, FROM_HOST, Mount
+from gpufleet.stack.nvidia.mounts import BOTH_WAYS, Mount
 from gpufleet.stack.nvidia.setup import Setup, wanted
 from gpufleet.stack.objects import account, rule
 
+_PROGRAM = "nvidia-validator"
 _FIXED_NAME = "nvidia-operator-validator"
 OPERAND = Operand("operator-validator", _FIXED_NAME, {"app": _FIXED_NAME, "app.kubernetes.io/part-of": "gpu-operator"})
 FIND_DRIVER = rule("apps", "daemonsets", "get list watch")
@@ -26,14 +27,19 @@ def user_checks(setup: Setup) -> Checks:
 
 
 def check(
-    setup: Setup, part: str, env: pods.Environment, user_env: tuple[Variable, ...], mounted: Sequence[Mount] = ()
+    setup: Setup,
+    part: str,
+    env: pods.Environment,
+    user_env: tuple[Variable, ...],
+    mounted: Sequence[Mount] = (),
+    script: str = _PROGRAM,
 ) -> Container:
     mounted = [mounts.validations(BOTH_WAYS), *mounted]
     env = {"COMPONENT": part, "WITH_WAIT": "false", **env}
-    return validator_shell(setup, f"{part}-validation", "nvidia-validator", mounted, env=env, user_env=user_env)
+    return validator_shell(setup, f"{part}-validation", script, mounted, env=env, user_env=user_env)
 
 
-def driver_checks(setup: Setup, env: pods.Environment | None = None) -> list[Container]:
+def driver_check(setup: Setup, env: pods.Environment | None = None) -> Container:
     root = setup.spec.driver_root
     moved = None if root == "/run/nvidia/driver" else root
     env = {
@@ -46,11 +52,8 @@ def driver_checks(setup: Setup, env: pods.Environment | None = None) -> list[Con
     links = mounts.existing(str(PurePosixPath(setup.spec.host_root, "dev/char")), "/host-dev-char")
     seen_at = env["DRIVER_INSTALL_DIR_CTR_PATH"] or root
     mounted = [mounts.host_root(setup), mounts.driver_root(setup, str(seen_at)), links]
-    validation = check(setup, "driver", env, user_checks(setup).driver, mounted)
-    if not wanted(setup.driver):
-        return [validation]
-    watched = [mounts.host_root(setup), mounts.validations(FROM_HOST)]
-    return [validator_shell(setup, "driver-wait", scripts.AWAIT_DRIVER, watched), validation]
+    script = scripts.AWAIT_AND_VALIDATE_DRIVER if wanted(setup.driver) else _PROGRAM
+    return check(setup, "driver", env, user_checks(setup).driver, mounted, script)
 
 
 def resting(setup: Setup, name: str, *, forget: str) -> Container:
@@ -95,7 +98,7 @@ def _checks(setup: Setup, place: Place) -> list[Container]:
         "VALIDATOR_RUNTIME_CLASS": place.runtime_class,
     }
     checks = [
-        *driver_checks(setup),
+        driver_check(setup),
         check(setup, "toolkit", {"NVIDIA_VISIBLE_DEVICES": "all"}, user.toolkit),
         check(setup, "cuda", test_pod, user.cuda),
     ]

@@ -27,6 +27,7 @@ from gpufleet.stack.nvidia import (
     vgpu_device_manager,
     vgpu_manager,
 )
+from gpufleet.stack.nvidia.daemons import by_claim
 from gpufleet.stack.nvidia.setup import Setup, wanted
 from gpufleet.stack.pods import pull_secrets
 from gpufleet.stack.vendor import Census, Driver, Link, Member, Site, VendorStack
@@ -80,7 +81,7 @@ class Nvidia(VendorStack):
     def links(self, site: Site, member: Member) -> list[Link]:
         setup, labels = Setup(site), member.node.metadata.labels
         workload = self._workload(site, member)
-        chain = _container_links(setup, member.allocator) if workload == "container" else _vm_links(setup, workload)
+        chain = _container_links(setup, member) if workload == "container" else _vm_links(setup, workload)
         return [link for link in chain if switches.switched_on(labels, link.operand)]
 
     def _workload(self, site: Site, member: Member) -> str:
@@ -96,7 +97,8 @@ def _restarting(operand: str) -> Link:
     return Link(operand, operand, restarts=True)
 
 
-def _container_links(setup: Setup, allocator: StackAllocator) -> Iterator[Link]:
+def _container_links(setup: Setup, member: Member) -> Iterator[Link]:
+    allocator = member.allocator
     if wanted(setup.driver):
         yield Link("driver", driver.NAME, loads_driver=True)
     if wanted(setup.toolkit):
@@ -106,6 +108,14 @@ def _container_links(setup: Setup, allocator: StackAllocator) -> Iterator[Link]:
     yield Link("validator", validator.OPERAND.name, restarts=True)
     if allocator == StackAllocator.DEVICE_PLUGIN and wanted(setup.device_plugin):
         yield _restarting(device_plugin.OPERAND.name)._replace(resources=("nvidia.com/",))
+    # Partitions go with the driver, and only a new manager makes them again. The driver manager restarts nothing
+    # if it finds the last driver unloaded, as it does under a hold.
+    if (
+        wanted(setup.mig_manager)
+        and switches.can_partition(member.node.metadata.labels)
+        and not by_claim(setup, allocator)
+    ):
+        yield _restarting(mig_manager.OPERAND.name)
 
 
 def _vm_links(setup: Setup, workload: str) -> Iterator[Link]:
