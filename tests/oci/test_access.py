@@ -17,7 +17,7 @@ from gpufleet.api.images import Reference, RegistryAccess
 from gpufleet.cli.main import app
 from gpufleet.lab.pki import Authority
 from gpufleet.lab.processes import reserve_port
-from gpufleet.oci.errors import ImageError, Mismatched, Missing, Unauthorised, Unreachable
+from gpufleet.oci.errors import Mismatched, Missing, Unauthorised, Unreachable
 from gpufleet.oci.verify import WantedFile
 from gpufleet.rollout.images import ImageChecker
 from tests.oci.registries import PASSWORD, USER, running_registry, sha256
@@ -88,7 +88,7 @@ def test_the_four_failures_read_differently_and_show_no_password(locked_registry
     assert "64 hex digits" in failure(image, "--file=/a=md5:12", status=2)
 
 
-def test_tls(tmp_path, registry):
+def test_tls(tmp_path, registry, monkeypatch):
     authority = Authority(tmp_path / "pki")
     served = authority.issue("registry", "registry", hosts=["127.0.0.1"])
     tls = {"certificate": str(served.certificate), "key": str(served.key)}
@@ -97,12 +97,21 @@ def test_tls(tmp_path, registry):
         image = private.push("fw:1", {"fwupdate/gfx.bin": GOOD})
         with pytest.raises(Unreachable, match="certificate is not trusted"):
             verify_image(image)
+        # The operator's filesystem is read-only.
+        monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
         saved = tmp_path / "saved.crt"
         saved.write_bytes(b"\xef\xbb\xbf" + authority.certificate.read_bytes().replace(b"\n", b"\r\n"))
         for option in (f"--ca-file={authority.certificate}", f"--ca-file={saved}", "--insecure-skip-verify"):
             assert verify_image(image, WANTED, option)["reference"] == image
         with pytest.raises(InputError, match="holds no certificate"):
             verify_image(image, f"--ca-file={served.key}")
+        saved.write_bytes(authority.certificate.read_bytes()[:200])
+        with pytest.raises(InputError, match="is not a certificate"):
+            verify_image(image, f"--ca-file={saved}")
+        with pytest.raises(Unreachable, match="certificate is not trusted"):
+            verify_image(image, f"--ca-file={Authority(tmp_path / 'other').certificate}")
+        with pytest.raises(Unreachable, match="certificate is not trusted"):
+            verify_image(image.replace("127.0.0.1", "localhost"), f"--ca-file={authority.certificate}")
     with pytest.raises(Unreachable, match="does not speak TLS"):
         verify_image(f"{registry.address}/fw:1")
 
@@ -151,7 +160,7 @@ def test_bearer_tokens(token_registry, docker_config, tmp_path, monkeypatch):
     helper.write_text(f"#!/bin/sh\necho '{json.dumps({'Username': USER, 'Secret': PASSWORD})}'\n")
     helper.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    for config in ("{}", token_registry.docker_config("wrong")):
+    for config in ("\n", token_registry.docker_config("wrong")):
         docker_config.write_text(config)
         assert verify_image(public, WANTED, "--plain-http")["reference"] == public
         with pytest.raises(Unauthorised):
@@ -180,5 +189,5 @@ async def test_the_operator_uses_pull_secrets(control_plane, client, locked_regi
         await checker.verify(tag, pull_secrets=["absent", stale], access=plain)
     with pytest.raises(Missing, match="not built for linux/arm64"):
         await checker.verify(tag, pull_secrets=[right], access=plain, architecture="arm64")
-    with pytest.raises(ImageError, match="no ConfigMap default/absent"):
+    with pytest.raises(Unreachable, match="no ConfigMap default/absent"):
         await checker.verify(tag, access=RegistryAccess(ca_config_map="absent"))

@@ -31,12 +31,19 @@ def push(registry, *layers):
     return registry.push(f"{unique('image')}:1", *layers)
 
 
+def damaged_header():
+    member = tarfile.TarInfo("a")
+    member.pax_headers = {"GNU.sparse.map": "x"}
+    return member.tobuf() + bytes(1024)
+
+
 CASES = {
     "plain": ([{"fw/a": OLD}], OLD),
     "dot and slash prefixes": ([{"./fw/a": OLD}, {"/fw/a": NEW}], NEW),
     "replaced": ([{"fw/a": OLD}, {"fw/a": NEW}], NEW),
     "replaced in its own layer": ([[("fw/a", OLD), ("fw/a", NEW)]], NEW),
     "below an unrelated layer": ([{"fw/a": OLD}, {"fw": None, "fw/b": NEW, "fw/.wh.ab": b""}], OLD),
+    "below a layer of no bytes": ([{"fw/a": OLD}, gzip.compress(b"")], OLD),
     "deleted": ([{"fw/a": OLD}, {"fw/.wh.a": b""}], None),
     "its folder deleted": ([{"fw/a": OLD}, {".wh.fw": b""}], None),
     "its folder deleted and made again": ([{"fw/a": OLD}, {".wh.fw": b""}, {"fw/b": NEW}], None),
@@ -115,7 +122,11 @@ def test_a_lost_layer_fails_even_if_no_wanted_file_is_in_it(registry):
         check(image, WantedFile("a"))
 
 
-@pytest.mark.parametrize("blob", [b"not an archive" * 100, layer({"a": OLD * 9999})[:-40]], ids=["text", "cut short"])
+@pytest.mark.parametrize(
+    "blob",
+    [b"not an archive" * 100, layer({"a": OLD * 9999})[:-40], layer({"d/" * 3000: None}), damaged_header()],
+    ids=["text", "cut short", "endless path", "damaged header"],
+)
 def test_a_layer_that_is_no_archive(registry, blob):
     with pytest.raises(ImageError, match="is not a tar archive"):
         check(push(registry, blob), WantedFile("a"))

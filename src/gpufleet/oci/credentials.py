@@ -63,7 +63,7 @@ def user_logins(reference: Reference) -> list[Login]:
 
 def _read(data: bytes, source: str, reference: Reference) -> tuple[_Config, list[Login]]:
     try:
-        config = msgspec.convert(json.loads(data), _Config)
+        config = msgspec.convert(json.loads(data.strip() or b"{}"), _Config)
         keys = sorted((key for key in config.auths if _applies(key, reference)), key=len, reverse=True)
         return config, [login for key in keys if (login := config.auths[key].login()) != Login()]
     except (ValueError, msgspec.ValidationError):

@@ -31,6 +31,10 @@ class Missing(ImageError):
     WORD = "missing"
 
 
+class MissingFile(Missing):
+    """The image is there, and lacks a file."""
+
+
 class Mismatched(ImageError):
     """Bytes that differ from their checksum or digest."""
 

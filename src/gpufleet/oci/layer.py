@@ -18,8 +18,10 @@ from gpufleet.oci.manifests import Descriptor
 
 CHUNK_BYTES = 256 << 10
 MAX_HEADER_BYTES = 1 << 20
+MAX_PATH_LENGTH = 4096  # as in Linux
 _WHITEOUT = ".wh."
 _OPAQUE = ".wh..wh..opq"
+_DAMAGE = (tarfile.TarError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError, EOFError, ValueError, RecursionError)
 
 
 class Type(Enum):
@@ -102,15 +104,16 @@ def scan(body: IO[bytes], layer: Descriptor, asked: Set[str], spend: Callable[[i
     download = _Download(body, layer.size)
     packed = io.BufferedReader(download, CHUNK_BYTES)
     changes, damage = Changes(frozenset(asked)), None
+    stream = _Forward(_unpacked(packed), spend)
     try:
-        stream = _Forward(_unpacked(packed), spend)
         with tarfile.open(fileobj=cast(IO[bytes], stream), mode="r:") as archive:
             for position, member in enumerate(iter(archive.next, None)):
                 # It would keep every header.
                 archive.members.clear()  # type: ignore[attr-defined]
                 _record(changes, archive, member, position, spend)
-    except (tarfile.TarError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError, EOFError, RecursionError) as error:
-        damage = error
+    except _DAMAGE as error:
+        # Runtimes take a stream of no bytes for an empty layer.
+        damage = None if isinstance(error, tarfile.ReadError) and not stream.tell() else error
     while rest := packed.read(CHUNK_BYTES):
         spend(len(rest))
     if (found := f"sha256:{download.hash.hexdigest()}") != layer.digest:
@@ -137,6 +140,8 @@ def _unpacked(packed: "io.BufferedReader[Any]") -> IO[bytes]:
 def _record(
     changes: Changes, archive: tarfile.TarFile, member: tarfile.TarInfo, position: int, spend: Callable[[int], None]
 ) -> None:
+    if max(len(member.name), len(member.linkname)) > MAX_PATH_LENGTH:
+        raise tarfile.ReadError(f"it has a path of over {MAX_PATH_LENGTH} characters")
     path = absolute(member.name)
     parent, name = posixpath.split(path)
     above = parent

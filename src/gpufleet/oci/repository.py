@@ -2,19 +2,20 @@
 
 import base64
 import re
-import tempfile
+import ssl
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from http import HTTPStatus
-from pathlib import Path
 from typing import Any
 
 import msgspec
 import requests
 import urllib3
+from requests.adapters import HTTPAdapter
 
 from gpufleet import __version__
+from gpufleet.api.errors import InputError
 from gpufleet.api.images import DOCKER_HUB, Reference
 from gpufleet.oci.credentials import Login
 from gpufleet.oci.errors import Missing, TooLarge, Unauthorised, Unreachable
@@ -37,6 +38,23 @@ class _Token(msgspec.Struct):
     access_token: str = ""
 
 
+class _PrivateTrust(HTTPAdapter):
+    """`requests` takes a CA only as a file, and the operator can write none."""
+
+    def __init__(self, ca: bytes) -> None:
+        super().__init__()
+        self._context = urllib3.util.create_urllib3_context()
+        self._context.load_verify_locations(requests.utils.DEFAULT_CA_BUNDLE_PATH)
+        try:
+            self._context.load_verify_locations(cadata=ca.decode("ascii", errors="ignore"))
+        except (ssl.SSLError, ValueError):
+            raise InputError("the private CA is not a certificate in PEM form") from None
+
+    def build_connection_pool_key_attributes(self, *arguments: Any, **options: Any) -> Any:
+        host, pool = super().build_connection_pool_key_attributes(*arguments, **options)
+        return host, {**pool, "ssl_context": self._context}
+
+
 class Repository:
     def __init__(self, reference: Reference, access: Access, cleanup: ExitStack) -> None:
         self.host, self._path = reference.location
@@ -46,13 +64,10 @@ class Repository:
         self._authorization = ""
         self._session = cleanup.enter_context(requests.Session())
         self._session.headers.update({"User-Agent": f"gpufleet/{__version__}", "Accept-Encoding": "identity"})
-        self._trust: bool | str = not access.skip_tls_verify
         if access.skip_tls_verify:
             urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
         elif access.ca:
-            bundle = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "ca.pem")
-            bundle.write_bytes(Path(requests.utils.DEFAULT_CA_BUNDLE_PATH).read_bytes() + b"\n" + access.ca)
-            self._trust = str(bundle)
+            self._session.mount("https://", _PrivateTrust(access.ca))
 
     @contextmanager
     def open(self, path: str, what: str, accept: str = "*/*", method: str = "GET") -> Iterator[requests.Response]:
@@ -123,8 +138,9 @@ class Repository:
             request.headers.update({"Authorization": authorization} if authorization else {})
             return request
 
+        verify = not self._access.skip_tls_verify
         return self._session.request(
-            method, url, auth=sign, stream=True, timeout=TIMEOUT_SECONDS, verify=self._trust, **options
+            method, url, auth=sign, stream=True, timeout=TIMEOUT_SECONDS, verify=verify, **options
         )
 
     def _no_answer(self, response: requests.Response) -> Unreachable:

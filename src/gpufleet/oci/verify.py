@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 from gpufleet.api.errors import InputError
 from gpufleet.api.images import Reference
-from gpufleet.oci.errors import Mismatched, Missing, TooLarge, Unreachable
+from gpufleet.oci.errors import Mismatched, MissingFile, TooLarge, Unreachable
 from gpufleet.oci.filesystem import look_up
 from gpufleet.oci.layer import Changes, Entry, Type, scan
 from gpufleet.oci.manifests import Descriptor, Platform, resolve
@@ -64,7 +64,7 @@ def verify(
     missing = [f"{reference} has no file {file.path}" for file in files if not found[file.path]]
     wrong = [problem for file in files if (problem := _mismatch(file, found[file.path], reference))]
     if missing:
-        raise Missing("; ".join([*missing, *(f"{Mismatched.WORD}: {each}" for each in wrong)]))
+        raise MissingFile("; ".join([*missing, *(f"{Mismatched.WORD}: {each}" for each in wrong)]))
     if wrong:
         raise Mismatched("; ".join(wrong))
     checksums = {path: entry.sha256 for file in files if (entry := found[path := file.path])}

@@ -11,7 +11,7 @@ from gpufleet.api.images import Reference, RegistryAccess
 from gpufleet.api.meta import Kind, Object
 from gpufleet.kube.client import Client
 from gpufleet.oci.credentials import Login, stored_logins
-from gpufleet.oci.errors import ImageError, Unauthorised, Unreachable
+from gpufleet.oci.errors import Unauthorised, Unreachable
 from gpufleet.oci.manifests import Platform
 from gpufleet.oci.repository import Access
 from gpufleet.oci.verify import WantedFile, verify
@@ -86,7 +86,7 @@ class ImageChecker:
         except TimeoutError:
             raise Unreachable(f"{image} was not read within {DEADLINE_SECONDS} s") from None
         except InputError as error:
-            raise ImageError(str(error)) from None
+            raise Unreachable(str(error)) from None  # a Secret or a CA may yet be put right
         finally:
             stop.set()
 
@@ -109,5 +109,5 @@ class ImageChecker:
             return b""
         found = await self._client.get(_ConfigMap, access.ca_config_map, self._namespace)
         if not (found and found.data.get("ca.crt")):
-            raise ImageError(f"there is no ConfigMap {self._namespace}/{access.ca_config_map} with the key ca.crt")
+            raise Unreachable(f"there is no ConfigMap {self._namespace}/{access.ca_config_map} with the key ca.crt")
         return found.data["ca.crt"].encode()
