@@ -205,7 +205,8 @@ def registry(tmp_path_factory):
 
 
 @pytest.fixture
-async def cluster(plane, registry):
+async def cluster(plane, registry, monkeypatch):
+    monkeypatch.setattr(firmware, "GATHER_SECONDS", 0.01)
     async with Client("tests", plane.kubeconfig) as client:
         cluster = Cluster(plane, client, registry)
         await cluster.policy()

@@ -23,7 +23,7 @@ from gpufleet.rollout.jobs import ACTION_LABEL
 from tests.firmware.cluster import Cluster, stop
 from tests.holds.rig import NAMESPACE, Operator, install_chart
 from tests.repair.builders import OTHER_PCI, PCI, RESETS, gpu, incident
-from tests.support import eventually, install_crds, kubectl
+from tests.support import CHART, eventually, install_crds, kubectl
 
 pytestmark = pytest.mark.cluster
 
@@ -52,7 +52,7 @@ async def play_operands(cluster):
                 elif pod.spec.node_name and not pod.ready:
                     running = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
                     await cluster.patch_status(Pod, pod.name, running, NAMESPACE)
-        await asyncio.sleep(0.4)
+        await asyncio.sleep(0.2)
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +71,7 @@ async def cluster(plane, registry):
         await cluster.policy(maxUnavailable=BUDGET, breaker={"enabled": False})
         plan = {"ladder": [{"action": "slot"}], "approvals": [RESETS], "xpuSmi": {"image": "x"}, "imageCheck": "Skip"}
         await client.apply(GPURecoveryPlan, GPURecoveryPlan(metadata=Metadata(name="all")).manifest() | {"spec": plan})
-        tasks = [asyncio.create_task(each) for each in (cluster.play(pause=0.3), play_operands(cluster))]
+        tasks = [asyncio.create_task(each) for each in (cluster.play(pause=0.15), play_operands(cluster))]
         yield cluster
         cluster.operator.kill()
         for task in tasks:
@@ -96,18 +96,18 @@ async def repaired(cluster, *nodes):
     await eventually(all_are, PATIENCE)
 
 
-async def test_an_operator_without_the_crd_or_the_rights_repairs_and_takes_updates_once_it_has_them(cluster):
-    admin = cluster.plane.kubeconfig
-    kubectl(admin, "delete", "crd", "gpufirmwareupdates.gpufleet.dev")
-    kubectl(admin, "delete", "clusterrolebinding", "gpufleet-operator-firmware")
+async def start_without_the_crd_or_the_rights(cluster, node):
+    """As after an upgrade by Helm. The operator must repair meanwhile, and take updates later without a restart."""
+    admin, client = cluster.plane.kubeconfig, cluster.client
+    bindings, name = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", "gpufleet-operator-firmware"
+    binding = msgspec.json.decode(await client.request("GET", f"{bindings}/{name}"))
+    kubectl(admin, "delete", "crd/gpufirmwareupdates.gpufleet.dev", f"clusterrolebinding/{name}")
     cluster.operator.start()
-    (node,) = await cluster.add_nodes(1)
     await wedge(cluster, node)
     await repaired(cluster, node)
-    install_crds(admin)
-    install_chart(cluster.plane, "operator.allowDisruption=true", "operator.replicas=0", "node.enabled=false")
-    await cluster.create()
-    await cluster.until("Succeeded")
+    (crd,) = (CHART / "crds").glob("*gpufirmwareupdate*")
+    kubectl(admin, "create", "-f", crd)
+    await client.request("POST", bindings, body=binding | {"metadata": {"name": name}})
 
 
 def workers(objects, node):
@@ -150,10 +150,10 @@ async def test_firmware_a_driver_upgrade_and_repairs_share_the_budget_and_never_
     ]
     tasks = [asyncio.create_task(each.run()) for each in feeds]
     await eventually(lambda: len(gaps) == len(feeds))
-    cluster.operator.start()
     cards = [gpu(PCI, "intel"), gpu(OTHER_PCI)]
     labels = {"kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"}
-    nodes = await cluster.add_nodes(4, cards, labels, nodeInfo=SYSTEM, capacity=ROOM, allocatable=ROOM)
+    nodes = await cluster.add_nodes(3, cards, labels, nodeInfo=SYSTEM, capacity=ROOM, allocatable=ROOM)
+    await start_without_the_crd_or_the_rights(cluster, nodes[1])
     spec = {"nvidia": {"driver": {"version": "580.1"}}, "upgrade": {"maxParallel": 3, "verifyImages": False}}
     kind = {"apiVersion": GPUStack.KIND.api_version, "kind": "GPUStack"}
     stack = await client.create(GPUStack, kind | {"metadata": {"name": "nvidia"}, "spec": spec})

@@ -66,6 +66,19 @@ async def test_bad_images_touch_no_node_and_a_good_one_is_pinned(cluster, tmp_pa
     await cluster.released()
 
 
+async def test_the_files_of_each_nodes_architecture_are_checked_and_an_unusable_image_is_not_read_again(cluster):
+    registry = cluster.registry
+    nodes = await cluster.add_nodes(2, nodeInfo={"architecture": "amd64"})
+    await cluster.patch_status(Node, nodes[1], {"nodeInfo": {"architecture": "arm64"}})
+    parts = {"amd64": CONTENT, "arm64": CONTENT | {"fwupdate/gfx.bin": b"other"}}
+    members = [registry.push_image("mixed", name, [files], name) for name, files in parts.items()]
+    registry.push_manifest("mixed", "1", "index", {"manifests": members})
+    await cluster.create(content=f"{registry.address}/mixed:1", files=[CHECKED])
+    await cluster.until("Failed", f"has checksum {sha256(b'other')}")
+    await cluster.create(content=registry.push("damaged:1", b"no archive"))
+    await cluster.until("Failed", "unusable")
+
+
 async def test_it_waits_for_a_registry_or_a_secret_and_refuses_an_empty_selection(cluster):
     await cluster.create(content=f"127.0.0.1:{free_port()}/firmware:1")
     await cluster.until("Verifying", "unreachable")

@@ -1,5 +1,6 @@
 """Whole rollouts, from the chart, with real kubelets. Only the hardware and the vendor's images are stand-ins."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -41,7 +42,7 @@ def lab():
     with tempfile.TemporaryDirectory(prefix="gf") as directory:
         lab = Lab(Path(directory) / "lab")
         try:
-            lab.up(LabOptions(gpus=("b580", "b580")), print)
+            lab.up(LabOptions(gpus=("b580", "b580"), values={"policy": {"maxUnavailable": 2}}), print)
             lab.push_image("xpu-smi", recovery.XPU_SMI_IMAGE)
             lab.push_image("firmware", firmware.content_image(FILES))
             slow_copy = {"/usr/bin/cp": "#!/bin/sh\ntrap 'exit 1' TERM\nsleep 600 & wait\n"}
@@ -63,9 +64,11 @@ class Rig:
     def kubectl(self, *arguments):
         return kubectl(self.lab.kubeconfig, *arguments).stdout
 
-    async def create(self, content="firmware", **options):
+    async def create(self, content="firmware", only=None, **options):
+        if only:
+            options["selector"] = {"deviceIds": ["0xe20b"], "nodeLabels": {"kubernetes.io/hostname": only}}
         library = f"{self.lab.registry_for_pods}/library"
-        defaults = {"registry": {"plainHttp": True}, "timeouts": {"settleSeconds": 1}}
+        defaults = {"registry": {"plainHttp": True}, "timeouts": {"settleSeconds": 0}}
         images = {"content": f"{library}/{content}", "updater": f"{library}/xpu-smi"}
         self.update = await self.client.create(GPUFirmwareUpdate, manifest(unique("u"), **images | defaults | options))
 
@@ -169,6 +172,7 @@ async def test_a_failed_canary_stays_held_with_its_log_which_shows_no_credential
     rig.kubectl("create", "secret", "generic", "old-amc", "-n", NAMESPACE, *secret)
     await rig.create(files=[{"name": "amc.bin", "type": "AMC"}], amcCredentialsSecret="old-amc")
     (failure,) = (await rig.until("Failed")).failures
+    assert rig.actions("n2") == []
     assert failure.node == "n1" and "refuses *** with password ***" in failure.log
     shown = rig.kubectl("get", "gpufirmwareupdates,nodeholds,jobs,pods,events", "-A", "-oyaml")
     shown += rig.kubectl("logs", "-n", NAMESPACE, f"job/{failure.hold}")
@@ -193,7 +197,7 @@ async def test_an_abort_before_the_flash_flashes_nothing(rig):
     await rig.create()
     await rig.until("Running", "Queue")
     await rig.aborted()
-    await rig.client.patch(policy, {"spec": {"maxUnavailable": 1}})
+    await rig.client.patch(policy, {"spec": {"maxUnavailable": 2}})
 
     rig.kubectl("create", "pdb", "keep", "--selector=keep=me", "--min-available=1")
     user = await rig.run_pod("n1", keep="me")
@@ -242,20 +246,32 @@ async def test_a_flash_outlasts_an_abort_an_eviction_and_the_deletion_of_its_hol
     assert "NodeFailed" not in rig.kubectl("get", "events", f"--field-selector=involvedObject.name={rig.update.name}")
 
 
-@pytest.mark.parametrize("state", [("Running", "Check"), ("Paused",)])
-async def test_an_abort_after_the_canarys_flash_leaves_the_rest_alone(rig, state):
-    await rig.create(holdAfterCanary=True, timeouts={"settleSeconds": 4 if "Check" in state else 0})
-    await rig.until(*state)
-    await rig.aborted()
-    assert (rig.actions("n1"), rig.actions("n2")) == (GFX_ONCE, [])
+async def test_an_abort_in_the_check_or_the_pause_flashes_no_more(rig):
+    other = Rig(rig.lab, rig.client)
+    await rig.create(holdAfterCanary=True)
+    await other.create(only="n2", timeouts={"settleSeconds": 3})
+
+    async def abort_at(each, *state):
+        await each.until(*state)
+        await each.abort()
+        await each.gone()
+
+    await asyncio.gather(abort_at(rig, "Paused"), abort_at(other, "Running", "Check"))
+    await rig.released()
+    assert rig.actions("n1") == rig.actions("n2") == GFX_ONCE
 
 
-@pytest.mark.parametrize(
-    ("file", "why"), [(GFX | {"version": "3.0"}, "not 3.0, but 2.0"), ({"name": "bad.bin", "type": "GFX"}, "wedged")]
-)
-async def test_a_flash_that_exits_0_fails_on_the_wrong_version_or_an_unwell_gpu(rig, file, why):
-    await rig.create(files=[file])
-    (failure,) = (await rig.until("Failed")).failures
-    assert why in failure.message + failure.log and rig.actions("n2") == []
-    await rig.client.delete(await rig.client.get(NodeHold, failure.hold))
-    await rig.aborted()
+async def test_a_flash_that_exits_0_fails_on_the_wrong_version_or_an_unwell_gpu(rig):
+    async def fails(node, file, why):
+        each = Rig(rig.lab, rig.client)
+        await each.create(only=node, files=[file], canaries=0, timeouts={"settleSeconds": 1})
+        (failure,) = (await each.until("Failed")).failures
+        assert why in failure.message + failure.log
+        await rig.client.delete(await rig.client.get(NodeHold, failure.hold))
+        await each.abort()
+        await each.gone()
+
+    await asyncio.gather(
+        fails("n1", GFX | {"version": "3.0"}, "not 3.0, but 2.0"), fails("n2", GFX | {"name": "bad.bin"}, "wedged")
+    )
+    await rig.released()

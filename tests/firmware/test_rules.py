@@ -3,14 +3,18 @@
 from datetime import timedelta
 
 import msgspec
+import pytest
 from msgspec.structs import replace
 
+from gpufleet.api.batch import Job
 from gpufleet.api.core import Node
 from gpufleet.api.firmware import LARGEST_WAVE, NodeAtWork, NodeStep
+from gpufleet.api.fleetpolicy import Halt
 from gpufleet.api.gpunode import GPUNode, GPUNodeStatus
 from gpufleet.api.meta import Metadata
 from gpufleet.api.nodehold import NodeHold
-from gpufleet.firmware import hold, release
+from gpufleet.firmware import hold, job, release
+from gpufleet.firmware.pods import FlashPod
 from gpufleet.firmware.rules import decide
 from gpufleet.firmware.view import View, work_name
 from tests.firmware.builders import update
@@ -80,6 +84,61 @@ def test_a_node_is_not_held_while_a_driver_upgrade_has_it():
     status = decide(rollout, fleet).status
     assert [(each.step, each.message) for each in status.working] == [("Yield", "NodeHold upgrade")]
     assert release.changes(replace(rollout, status=status), fleet).delete == [ours]
+
+
+def at_step(step, deleted=False):
+    """A canary with its hold and a suspended Job. Node b is yet to have its turn."""
+    rollout = with_status(update(), started_at=NOW, reached="a", working=(NodeAtWork("a", step, NOW),))
+    rollout.metadata.deletion_timestamp = NOW if deleted else None
+    ours = msgspec.convert(hold.manifest(rollout, "a") | {"status": {"phase": "Ready"}}, NodeHold)
+    return rollout, ours, msgspec.convert(job.manifest(rollout, "a", [gpu()], SETTINGS), Job)
+
+
+def advanced(rollout, fleet):
+    return replace(rollout, status=decide(rollout, fleet).status)
+
+
+@pytest.mark.parametrize("step", [each for each in NodeStep if not each.committed])
+def test_an_abort_before_the_job_may_run_asks_for_nothing_and_gives_up_the_hold(step):
+    rollout, ours, _ = at_step(step, deleted=True)
+    fleet = view(["a", "b"], holds={"a": ours})
+    aborted = advanced(rollout, fleet)
+    assert (aborted.status.phase, aborted.status.working, aborted.status.reached) == ("Aborting", (), "a")
+    assert release.changes(aborted, fleet) == release.Changes(delete=[ours], unguard=[ours])
+
+
+def test_an_abort_in_cancel_keeps_the_hold_until_the_pod_has_ended():
+    rollout, ours, its_job = at_step(NodeStep.CANCEL, deleted=True)
+    pod = msgspec.convert({"metadata": {}, "status": {"phase": "Pending"}}, FlashPod)
+    fleet = view(["a", "b"], holds={"a": ours}, jobs={"a": its_job}, pods={"a": [pod]})
+    rollout = advanced(rollout, fleet)
+    assert release.changes(rollout, fleet) == release.Changes(cancel=[its_job])
+    its_job.metadata.deletion_timestamp, pod.status.phase = NOW, "Failed"
+    rollout = advanced(rollout, fleet)
+    assert (rollout.status.working, rollout.status.failed) == ((), 0)
+    assert release.changes(rollout, fleet) == release.Changes(delete=[ours], unguard=[ours], recorded=[its_job])
+
+
+def test_an_abort_in_check_waits_for_the_answer_and_starts_no_other_node():
+    rollout, ours, _ = at_step(NodeStep.CHECK, deleted=True)
+    fleet = view(["a", "b"], holds={"a": ours})
+    aborted = advanced(rollout, fleet)
+    assert [(each.node, each.step) for each in aborted.status.working] == [("a", "Check")]
+    assert release.changes(aborted, fleet) == release.Changes()
+
+
+@pytest.mark.parametrize("step", [NodeStep.START, NodeStep.CANCEL])
+def test_a_job_that_cannot_be_let_run_or_stopped_stops_the_rollout_in_time(step):
+    rollout, ours, its_job = at_step(step)
+
+    def after(seconds, rollout, **rest):
+        now = NOW + timedelta(seconds=seconds)
+        return advanced(rollout, view(["a", "b"], now=now, holds={"a": ours}, jobs={"a": its_job}, **rest))
+
+    assert after(599, after(0, rollout)).status.phase == "Running"
+    assert after(600, after(0, rollout)).status.phase == "Failed"
+    if step is NodeStep.START:
+        assert after(600, after(1, after(0, rollout), halt=Halt("Frozen", ""))).status.phase == "Running"
 
 
 def test_names_fit_a_label_and_stay_distinct():

@@ -4,16 +4,20 @@ import asyncio
 
 import pytest
 
-from gpufleet.api.batch import Job
+from gpufleet.api.batch import Job, JobPod
 from gpufleet.api.gpunode import GPUNode
 from gpufleet.api.nodehold import HoldPhase
 from gpufleet.api.recoveryplan import GPURecoveryPlan
 from gpufleet.kube.client import Client, path_of
 from gpufleet.lab.control_plane import ControlPlane
+from gpufleet.rollout.jobs import EXPECTED_ANNOTATION
 from gpufleet.rollout.result import MAX_LOG_BYTES
+from tests.oci.conftest import registry
 from tests.repair.builders import EVERYTHING, INTEL_TOOLS, OTHER_PCI, PCI, RESETS, incident
 from tests.repair.world import NAMESPACE, Operator, World
-from tests.support import eventually, gpufleet, install_crds
+from tests.support import eventually, gpufleet, install_crds, kubectl
+
+__all__ = ["registry"]
 
 pytestmark = pytest.mark.cluster
 
@@ -326,7 +330,7 @@ async def test_deleting_during_a_reset_starts_no_second_one_beside_it(world, wha
     await world.released()
 
 
-async def test_a_job_deleted_with_its_pod_gives_a_flash_an_hour(world):
+async def test_a_job_deleted_with_its_pod_gives_a_flash_a_year(world):
     await world.create("intel", "vendor", approvals=[EVERYTHING], **INTEL_TOOLS)
     await world.publish(SURVIVABILITY)
     await world.admit()
@@ -339,11 +343,57 @@ async def test_a_job_deleted_with_its_pod_gives_a_flash_an_hour(world):
         return [each for each in await world.pods() if each.deleting]
 
     (pod,) = await eventually(terminating)
-    assert (pod.metadata.deletion_timestamp - pod.metadata.creation_timestamp).total_seconds() >= 3600
+    assert (pod.metadata.deletion_timestamp - pod.metadata.creation_timestamp).days >= 365
     await world.end_pod(pod)
     await world.publish()
     await world.answer()
     await world.repair("Succeeded")
+    await world.released()
+
+
+async def test_a_reflash_waits_for_its_file_at_no_cost_runs_by_digest_and_is_left_to_overrun(world, plane, registry):
+    tool = registry.push("xpu-smi:1", {"usr/bin/xpu-smi": b"tool"})
+    registry.push("fw:1", {"fwupdate/other.bin": b"firmware"})
+    firmware = registry.push("fw:2", {"fwupdate/gpu.bin": b"firmware"})
+    plan = INTEL_TOOLS | {
+        "xpuSmi": {"image": f"{registry.address}/xpu-smi:1"},
+        "firmware": {"image": f"{registry.address}/fw:1", "file": "gpu.bin"},
+        "imageCheck": "BestEffort",
+        "registry": {"plainHttp": True},
+    }
+    await world.create("intel", approvals=[{"id": "once", "actions": ["reflash"]}], **plan)
+    await world.fault("intel survivability", "replace")
+    repair = await world.repair("Waiting", saying="has no file /fwupdate/gpu.bin")
+    assert (repair.status.attempts, await world.holds()) == ((), [])
+    await world.client.patch(world.plan, {"spec": {"firmware": {"image": f"{registry.address}/fw:2"}}})
+    await world.admit()
+    pod = await world.start_pod()
+    (job,) = await world.jobs()
+    images = kubectl(plane.kubeconfig, "get", "job", job.name, "-ojsonpath={..image}").stdout
+    assert sorted(images.split()) == [firmware, tool]
+
+    await world.repair("Repairing", saying="its pod is Running")
+    await world.client.patch(job, {"metadata": {"annotations": {EXPECTED_ANNOTATION: "0"}}})
+    await world.repair("Repairing", saying="left to end")
+    assert await world.events("Overdue") and not (await world.jobs())[0].spec.active_deadline_seconds
+    await world.end_pod(pod)
+    await world.answer()
+    (attempt,) = (await world.repair("Succeeded")).status.attempts
+    assert attempt.approval == "plan/once"
+
+
+async def test_a_reflash_that_does_not_begin_in_time_is_ended(world):
+    await world.create("intel", approvals=[EVERYTHING], timeouts={"reflashSeconds": 1}, **INTEL_TOOLS)
+    await world.fault("intel survivability", "replace")
+    await world.admit()
+
+    async def stopped_as_a_kubelet_would():
+        for pod in (each for each in await world.pods() if each.deleting):
+            await world.patch_status(JobPod, pod.name, {"phase": "Failed"}, NAMESPACE)
+        return [each for each in await world.repairs() if each.status.phase == "NeedsReplacement"]
+
+    (repair,) = await eventually(stopped_as_a_kubelet_would)
+    assert outcomes(repair) == [("reflash", "Failed")]
     await world.released()
 
 

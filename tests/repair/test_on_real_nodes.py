@@ -140,17 +140,12 @@ async def test_xid_109_is_reset_after_a_restart_while_the_neighbour_with_xid_94_
     await rig.run_pod(SECOND)
 
 
-async def test_amd(rig):
+async def test_an_amd_gpu_is_reset_and_a_wedged_intel_gpu_gets_a_bus_reset(rig):
     rig.machine.fault(AMD, "ras")
-    assert [each.action for each in await rig.repaired(AMD)] == ["reset"]
-    assert rig.actions() == [f"reset {rig.addresses[AMD]}"]
-
-
-async def test_a_wedged_intel_gpu_gets_a_bus_reset(rig):
     rig.machine.fault(INTEL, "wedged")
-    (attempt,) = await rig.repaired(INTEL)
-    assert rig.actions() == [f"sbr {rig.addresses[INTEL]}"]
-    assert attempt.log == f"sbr of GPU {rig.addresses[INTEL]} is done"
+    (amd,), (intel,) = await asyncio.gather(rig.repaired(AMD), rig.repaired(INTEL))
+    assert sorted(rig.actions()) == [f"reset {rig.addresses[AMD]}", f"sbr {rig.addresses[INTEL]}"]
+    assert (amd.action, intel.log) == ("reset", f"sbr of GPU {rig.addresses[INTEL]} is done")
 
 
 async def test_a_flash_ends_well_although_its_hold_job_and_pod_are_deleted(rig):

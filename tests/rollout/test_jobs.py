@@ -82,6 +82,18 @@ def test_a_job_past_its_deadline_has_no_result_while_its_pod_may_still_work():
     assert result_of(failed, [], NOW).summary == "deadline"
 
 
+def test_a_flash_is_given_up_only_if_it_was_cancelled_and_never_began():
+    program = xpu_smi.reflash_program(SETTINGS, TOOL, Firmware("firmware", "gpu.bin"), PCI)
+    made = action_job("j", "ns", "n1", program, feature="repair", owner=repair(), deadline_seconds=9)
+    assert made["spec"]["activeDeadlineSeconds"] is None
+    flash, late = job(), NOW + timedelta(days=2)
+    flash.metadata.annotations = made["metadata"]["annotations"]
+    assert result_of(flash, [pod(phase="Running")], late) is None
+    assert "no result in time" in result_of(flash, [pod(phase="Pending")], late).summary
+    flash.spec.active_deadline_seconds = 0
+    assert result_of(flash, [pod(phase="Pending")], late) is None
+
+
 def test_a_failed_copy_of_the_firmware_is_the_result():
     ended = {"state": {"terminated": {"exitCode": 1, "message": "cp: no such file"}}}
     result = result_of(job(), [pod(phase="Failed", initContainerStatuses=[ended])], NOW)

@@ -224,7 +224,7 @@ spec:
                 - BestEffort
                 - Required
                 - Skip
-                description: 'Of those two images, before a hold. BestEffort goes on if the registry gives no verdict. Default:
+                description: 'Of those two images, before a hold. BestEffort stops only for a missing firmware file. Default:
                   "BestEffort".'
               registry:
                 description: How the operator reaches a registry to check an image. It has no effect on the kubelets' pulls.
@@ -262,7 +262,7 @@ spec:
                     type: integer
                     minimum: 1
                     maximum: 86400
-                    description: 'For a reflash''s Job. Default: 600.'
+                    description: 'For a reflash to begin and end. One that has begun runs on. Default: 600.'
                   rebootSeconds:
                     type: integer
                     minimum: 1

@@ -125,7 +125,9 @@ class Timeouts(Model):
     self_recovery_seconds: Annotated[int, doc("For amdgpu's own reset, before a repair opens.", ge=0, le=3600)] = 30
     drain_seconds: Annotated[int, doc("For a drain. The hold is then dropped for as long again.", ge=1, le=_DAY)] = 1800
     reset_seconds: Annotated[int, doc("For a reset's Job.", ge=1, le=_DAY)] = 300
-    reflash_seconds: Annotated[int, doc("For a reflash's Job.", ge=1, le=_DAY)] = 600
+    reflash_seconds: Annotated[
+        int, doc("For a reflash to begin and end. One that has begun runs on.", ge=1, le=_DAY)
+    ] = 600
     reboot_seconds: Annotated[int, doc("For the node to return with a new boot id.", ge=1, le=_DAY)] = 1800
     check_seconds: Annotated[int, doc("For the GPU to answer afterwards.", ge=1, le=3600)] = 120
     settle_seconds: Annotated[int, doc("How long it must then stay well.", ge=0, le=3600)] = 5
@@ -188,7 +190,7 @@ class GPURecoveryPlanSpec(Model):
     xpu_smi: XpuSmi | None = None
     firmware: Firmware | None = None
     image_check: Annotated[
-        ImageCheck, doc("Of those two images, before a hold. BestEffort goes on if the registry gives no verdict.")
+        ImageCheck, doc("Of those two images, before a hold. BestEffort stops only for a missing firmware file.")
     ] = ImageCheck.BEST_EFFORT
     registry: RegistryAccess = field(default_factory=RegistryAccess)
     timeouts: Timeouts = field(default_factory=Timeouts)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from prometheus_client import Gauge
 
 from gpufleet.api.batch import Job
-from gpufleet.api.errors import FleetError, InputError
+from gpufleet.api.errors import FleetError
 from gpufleet.api.firmware import GPUFirmwareUpdate, GPUFirmwareUpdateStatus, UpdatePhase
 from gpufleet.api.meta import Object
 from gpufleet.api.nodehold import NodeHold
@@ -25,7 +25,7 @@ from gpufleet.kube.controller import Controller, now
 from gpufleet.kube.events import record_event
 from gpufleet.kube.finalizers import add_finalizer, remove_finalizer
 from gpufleet.kube.process import Process
-from gpufleet.oci.errors import Mismatched, Missing
+from gpufleet.oci.errors import ImageError, Unauthorised, Unreachable
 from gpufleet.rollout.images import ImageChecker
 from gpufleet.rollout.jobs import let_go
 from gpufleet.rollout.settings import OperatorSettings
@@ -33,7 +33,7 @@ from gpufleet.usage.fleet import Fleet
 
 WORKERS = 16
 RETRY_SECONDS = 30
-LOOK_FOR_CRD_SECONDS = 10
+LOOK_FOR_CRD_SECONDS = 3
 # Changes that come together are judged together, as each pass reads the whole fleet.
 GATHER_SECONDS = 0.1
 _REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
@@ -111,14 +111,16 @@ class Rollouts:
             update = await self._store(update, described(update, fresh, UpdatePhase.VERIFYING, "", now()))
         status, phase, message = update.status, UpdatePhase.VERIFYING, ""
         try:
-            content, updater = await verify.pinned_images(self._checker, update.spec)
+            architectures = self._caches.view(update.metadata.uid).architectures(update.spec)
+            content, updater = await verify.pinned_images(self._checker, update.spec, architectures)
             if secret := update.spec.amc_credentials_secret:
                 await verify.check_credentials(self._client, self._caches.settings.namespace, secret)
             status = replace(status, content_image=content, updater_image=updater)
-        except (Missing, Mismatched, InputError) as error:
-            phase, message = UpdatePhase.FAILED, f"no node was touched: {error}"
         except FleetError as error:
-            message = f"tries again every {RETRY_SECONDS} s: {error}"
+            if isinstance(error, ImageError) and not isinstance(error, Unreachable | Unauthorised):
+                phase, message = UpdatePhase.FAILED, f"no node was touched: {error}"
+            else:
+                message = f"tries again every {RETRY_SECONDS} s: {error}"
         await self._store(update, described(update, status, phase, message, now()))
         return RETRY_SECONDS if message and phase is UpdatePhase.VERIFYING else None
 

@@ -12,16 +12,13 @@ from gpufleet.api.names import GROUP
 from gpufleet.firmware import script
 from gpufleet.firmware.pods import FLASH_CONTAINER
 from gpufleet.firmware.view import labels_of, work_name
-from gpufleet.rollout.jobs import RECORD_FINALIZER, RESULT_FILE, Program, action_pod
+from gpufleet.rollout.jobs import FLASH_GRACE_SECONDS, KEEP_THE_NODE, RECORD_FINALIZER, RESULT_FILE, Program, action_pod
 from gpufleet.rollout.settings import OperatorSettings
 
-# The script ignores SIGTERM, so a pod that is deleted or evicted flashes on.
-GRACE_SECONDS = 365 * 24 * 3600
 # On the node. It has an empty directory for each update that has begun there, which a second pod cannot make again.
 MARKS_DIRECTORY = "var/lib/gpufleet/firmware"
 _RESUMED_ANNOTATION = f"{GROUP}/resumed-at"
 _MOUNTS = {"update": script.COPY_DIRECTORY, "sys": "/sys", "marks": "/gpufleet/marks", "scratch": "/gpufleet/scratch"}
-_KEEP_THE_NODE = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}
 
 
 def manifest(update: GPUFirmwareUpdate, node: str, gpus: Sequence[GPU], settings: OperatorSettings) -> Manifest:
@@ -41,7 +38,7 @@ def manifest(update: GPUFirmwareUpdate, node: str, gpus: Sequence[GPU], settings
             "backoffLimit": 0,
             "podReplacementPolicy": "Failed",
             "template": {
-                "metadata": common | {"annotations": _KEEP_THE_NODE},
+                "metadata": common | {"annotations": KEEP_THE_NODE},
                 "spec": action_pod(node, _program(update, gpus, settings)),
             },
         },
@@ -90,7 +87,9 @@ def _program(update: GPUFirmwareUpdate, gpus: Sequence[GPU], settings: OperatorS
         {"name": "marks", "hostPath": {"path": str(root / MARKS_DIRECTORY), "type": "DirectoryOrCreate"}},
     ]
     secrets = [{"name": spec.pull_secret}] if spec.pull_secret else []
-    return Program(flash, GRACE_SECONDS, {"initContainers": [copy], "volumes": volumes, "imagePullSecrets": secrets})
+    return Program(
+        flash, FLASH_GRACE_SECONDS, {"initContainers": [copy], "volumes": volumes, "imagePullSecrets": secrets}
+    )
 
 
 def _verbatim(words: Sequence[str]) -> list[str]:

@@ -115,17 +115,25 @@ class Turn:
 
     def _starting(self) -> Wait:
         entry, job, now = self.entry, self.job, self.view.now
+        seconds = self.timeouts.start_seconds
         if entry.step is NodeStep.CANCEL:
-            return Wait(NodeStep.CANCEL, entry.message, overdue=entry.overdue)
+            # Only its kubelet can tell that no flash has begun, so the node stays held while that is silent.
+            deadline = self._deadline(NodeStep.CANCEL, seconds)
+            return Wait(NodeStep.CANCEL, entry.message, deadline, entry.overdue or now >= deadline)
         if self.stopped or not job or job.deleting or not (self.hold and self.hold.ready):
             return Wait(NodeStep.CANCEL, "it was stopped before its flash began")
-        if not (resumed_at := flash_job.resumed_at(job)):
-            return Wait(NodeStep.START, self.view.halt.reason if self.view.halt else "", resume=not self.view.halt)
-        progress = self.pod.progress if self.pod else "its Job has no pod"
-        deadline = resumed_at + timedelta(seconds=self.timeouts.start_seconds)
+        if resumed_at := flash_job.resumed_at(job):
+            progress = self.pod.progress if self.pod else "its Job has no pod"
+            deadline = resumed_at + timedelta(seconds=seconds)
+        elif self.view.halt:
+            return Wait(NodeStep.START, self.view.halt.reason)
+        else:
+            # Not from the step's beginning, which may lie before a freeze.
+            progress = "its Job is yet to be let run; the update's Events name a refusal"
+            deadline = (entry.step is NodeStep.START and entry.deadline) or now + timedelta(seconds=seconds)
         if now >= deadline:
-            return Wait(NodeStep.CANCEL, f"no start in {self.timeouts.start_seconds} s: {progress}", overdue=True)
-        return Wait(NodeStep.START, progress, deadline)
+            return Wait(NodeStep.CANCEL, f"no start in {seconds} s: {progress}", overdue=True)
+        return Wait(NodeStep.START, progress, deadline, resume=not resumed_at)
 
     def _flashing(self) -> Wait:
         deadline = self._deadline(NodeStep.FLASH, self.timeouts.flash_seconds)

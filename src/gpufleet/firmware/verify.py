@@ -1,5 +1,8 @@
 """What is checked before any node is touched."""
 
+from collections.abc import Set
+from functools import partial
+
 from msgspec import Raw
 
 from gpufleet.api.errors import FleetError
@@ -18,16 +21,17 @@ class _Secret(Object, kw_only=True):
     data: dict[str, Raw] = {}
 
 
-async def pinned_images(checker: ImageChecker, spec: GPUFirmwareUpdateSpec) -> tuple[str, str]:
-    """The content's image and the updater's, by digest."""
+async def pinned_images(checker: ImageChecker, spec: GPUFirmwareUpdateSpec, architectures: Set[str]) -> tuple[str, str]:
+    """The content's image and the updater's, by digest. Each architecture has its own files behind one digest."""
     checksums = {} if spec.updater.command else {INTEL_SCRIPT: ""}
     checksums |= {each.name: each.checksum for each in spec.content.files}
     files = tuple(WantedFile(f"{CONTENT_DIRECTORY}/{name}", sha256) for name, sha256 in checksums.items())
     secrets = (spec.pull_secret,) if spec.pull_secret else ()
-    return (
-        await checker.verify(spec.content.image, files, pull_secrets=secrets, access=spec.registry),
-        await checker.verify(spec.updater.image, pull_secrets=secrets, access=spec.registry),
-    )
+    content, updater = spec.content.image, spec.updater.image
+    for architecture in sorted(architectures) or [""]:
+        verify = partial(checker.verify, pull_secrets=secrets, access=spec.registry, architecture=architecture)
+        content, updater = await verify(content, files), await verify(updater)
+    return content, updater
 
 
 async def check_credentials(client: Client, namespace: str, name: str) -> None:

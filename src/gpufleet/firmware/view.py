@@ -56,6 +56,9 @@ class View:
         cards = {gpu.pci for gpu in gpus if gpu.pci.endswith(":00.0")}
         return [gpu for gpu in gpus if gpu.pci in cards or f"{gpu.pci[:-4]}00.0" not in cards]
 
+    def architectures(self, spec: GPUFirmwareUpdateSpec) -> set[str]:
+        return {node.status.node_info.architecture for name, node in self.nodes.items() if self.targets(spec, name)}
+
     def trouble(self, name: str) -> str:
         """Why the check after a flash would fail on that node, whatever the flash did."""
         if not ((node := self.nodes.get(name)) and node.ready):

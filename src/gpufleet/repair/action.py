@@ -2,6 +2,8 @@
 
 from datetime import timedelta
 
+from msgspec.structs import replace
+
 from gpufleet.api.batch import Job
 from gpufleet.api.meta import Manifest
 from gpufleet.api.recoveryplan import Remedy
@@ -10,7 +12,7 @@ from gpufleet.repair.case import FEATURE, Case, End, Wait
 from gpufleet.rollout import xpu_smi
 from gpufleet.rollout.arguments import checked_pci
 from gpufleet.rollout.jobs import RECORD_FINALIZER, Program, action_job, host_program
-from gpufleet.rollout.result import give_up_at, progress
+from gpufleet.rollout.result import flash_due_at, give_up_at, has_begun, progress
 
 # `gpufleet act` exits with this when it could not do its work. Any other end may be the shutdown itself.
 _REFUSED = 1
@@ -46,7 +48,11 @@ def wait_for_action(case: Case, attempt: Attempt, job: Job) -> Wait | End | None
         return _wait_for_boot(case, attempt, job)
     if not result:
         pods = case.view.pods_of(job)
-        return Wait(Step.ACTION, f"{attempt.action} runs in Job {job.name}: {progress(pods)}", give_up_at(job, pods))
+        due_at = flash_due_at(job)
+        if due_at and case.view.now >= due_at and has_begun(pods):
+            return Wait(Step.ACTION, f"the flash in Job {job.name} has overrun, and is left to end", overdue=True)
+        deadline = give_up_at(job, pods) or due_at
+        return Wait(Step.ACTION, f"{attempt.action} runs in Job {job.name}: {progress(pods)}", deadline)
     if result.succeeded or case.view.boot_id != attempt.boot_id:
         return None
     return End(Outcome.FAILED, f"the Job failed: {result.summary}")
@@ -89,5 +95,8 @@ def _program(case: Case, attempt: Attempt) -> Program:
     assert terms.xpu_smi
     if attempt.action is Remedy.REFLASH:
         assert terms.firmware
-        return xpu_smi.reflash_program(settings, terms.xpu_smi, terms.firmware, spec.pci)
+        pins = case.view.pinned_images(terms)
+        tool = replace(terms.xpu_smi, image=pins.get(terms.xpu_smi.image, terms.xpu_smi.image))
+        firmware = replace(terms.firmware, image=pins.get(terms.firmware.image, terms.firmware.image))
+        return xpu_smi.reflash_program(settings, tool, firmware, spec.pci)
     return xpu_smi.reset_program(settings, terms.xpu_smi, attempt.action, spec.pci)

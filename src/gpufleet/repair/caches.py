@@ -62,6 +62,7 @@ class Caches:
             jobs=self._jobs_by_node[node],
             pods=self._pods_by_node[node],
             image_problem=partial(self.images.problem, node),
+            pinned_images=self.images.pinned,
         )
 
     def nodes(self) -> set[str]:

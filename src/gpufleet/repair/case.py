@@ -1,6 +1,6 @@
 """What the rules see of one repair, and the forms in which its steps answer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property
@@ -42,6 +42,8 @@ class NodeView:
     pods: Sequence[JobPod] = ()
     # What is wrong with an action's images: empty if nothing is, and None until that is known.
     image_problem: Callable[[GPURecoveryPlanSpec, Remedy], str | None] = lambda *_: ""
+    # Those of a reflash's images that have passed their check, each by its digest.
+    pinned_images: Callable[[GPURecoveryPlanSpec], Mapping[str, str]] = lambda _: {}
 
     @property
     def gpus(self) -> Sequence[GPU]:
@@ -135,6 +137,7 @@ class Wait:
     deadline: datetime | None = None
     job: Manifest | None = None
     check: Check | None = None
+    overdue: bool = False
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ from gpufleet.repair.plans import plan_controller
 from gpufleet.repair.progress import SHOW_AFTER_SECONDS, Progress
 from gpufleet.repair.rules import Decision, decide
 from gpufleet.rollout.jobs import JobSettings, let_go
-from gpufleet.rollout.result import give_up_at
+from gpufleet.rollout.result import flash_due_at, give_up_at
 from gpufleet.usage.fleet import Fleet
 
 WORKERS = 32
@@ -115,6 +115,8 @@ class Repairs:
         status = decision.status
         write_at = self._progress.write_at(repair, status, view.now) if status != repair.status else None
         if write_at and write_at <= view.now:
+            if decision.overdue:
+                await record_event(self._client, repair, "Overdue", status.message, warning=True)
             repair, write_at = await self._store(repair, status), None
         await self._act(case, repair, decision)
         if not status.attempt and AT_WORK_FINALIZER in repair.metadata.finalizers:
@@ -159,6 +161,8 @@ class Repairs:
             await self._delete(item)
         for job in changes.recorded:
             await self._caches.jobs.catch_up(await let_go(self._client, job))
+        for job, deadline in release.late_flashes(view):
+            await self._caches.jobs.catch_up(await self._client.patch(job, deadline))
         for manifest in changes.create:
             owner_uid = manifest["metadata"]["ownerReferences"][0]["uid"]
             repair = next(each for each in view.repairs if each.metadata.uid == owner_uid)
@@ -167,7 +171,8 @@ class Repairs:
             elif self._caches.taint_rules:
                 await self._create(repair, DeviceTaintRule, self._caches.taint_rules, manifest)
         orphans = [job for job in view.jobs if not any(each.owns(job) for each in view.repairs)]
-        return [time for job in orphans if (time := give_up_at(job, view.pods_of(job))) > view.now]
+        times = (give_up_at(job, view.pods_of(job)) or flash_due_at(job) for job in orphans)
+        return [time for time in times if time and time > view.now]
 
     async def _create(self, repair: GPURepair, cls: type[T], cache: Informer[T], manifest: Manifest) -> None:
         try:

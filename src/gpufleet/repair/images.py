@@ -12,7 +12,7 @@ from gpufleet.api.errors import FleetError
 from gpufleet.api.images import RegistryAccess
 from gpufleet.api.recoveryplan import GPURecoveryPlanSpec, ImageCheck, Remedy
 from gpufleet.kube.process import Process
-from gpufleet.oci.errors import Mismatched, Missing, Unauthorised, Unreachable
+from gpufleet.oci.errors import MissingFile, Unreachable
 from gpufleet.oci.verify import WantedFile
 from gpufleet.rollout.images import ImageChecker
 
@@ -34,6 +34,7 @@ class _Question(NamedTuple):
 @dataclass
 class _Answer:
     problem: str | None = None
+    pinned: str = ""
     expires_at: float = 0
     checking: bool = False
     waiting: set[str] = field(default_factory=set)
@@ -53,6 +54,10 @@ class Images:
         problems = [self._ask(node, question) for question in _questions(plan, action)]
         return next(filter(None, problems), None if None in problems else "")
 
+    def pinned(self, plan: GPURecoveryPlanSpec) -> dict[str, str]:
+        answers = {each.image: self._answers.get(each) for each in _questions(plan, Remedy.REFLASH)}
+        return {image: answer.pinned for image, answer in answers.items() if answer and answer.pinned}
+
     def _ask(self, node: str, question: _Question) -> str | None:
         answer = self._answers.setdefault(question, _Answer())
         expired = time.monotonic() >= answer.expires_at
@@ -65,7 +70,7 @@ class Images:
         return answer.problem or (None if expired else "")
 
     async def _check(self, question: _Question, answer: _Answer) -> None:
-        answer.problem = await self._problem(question)
+        answer.problem, answer.pinned = await self._verdict(question)
         answer.expires_at = time.monotonic() + (RETRY_SECONDS if answer.problem else TRUST_SECONDS)
         answer.checking = False
         self._wake_waiting(answer)
@@ -77,28 +82,31 @@ class Images:
         while answer.waiting:
             self.wake(answer.waiting.pop())
 
-    async def _problem(self, question: _Question) -> str:
+    async def _verdict(self, question: _Question) -> tuple[str, str]:
+        """What stops the action, and the image by digest if it has passed."""
         image, files, secret, access, required = question
         try:
             async with asyncio.timeout(DEADLINE_SECONDS):
                 secrets = [secret] if secret else []
-                await self._checker.verify(image, files, pull_secrets=secrets, access=RegistryAccess(*access))
-            return ""
+                pinned = await self._checker.verify(image, files, pull_secrets=secrets, access=RegistryAccess(*access))
+            return "", pinned
         except TimeoutError:
             error: Exception = Unreachable(f"{image} was not read within {DEADLINE_SECONDS} s")
         except Exception as raised:  # a registry's odd answer must not end the operator
             error = raised
-        # Kubelets may have a route, a CA or a login that the operator lacks.
-        if required or isinstance(error, Missing | Mismatched) or (secret and isinstance(error, Unauthorised)):
-            return str(error) or repr(error)
+        # Nodes may have the image already, or a mirror, a route, a CA or a login that the operator lacks.
+        if required or isinstance(error, MissingFile):
+            return str(error) or repr(error), ""
         _log.warning("an image goes unchecked", error=str(error), exc_info=not isinstance(error, FleetError) and error)
-        return ""
+        return "", ""
 
 
 def _questions(plan: GPURecoveryPlanSpec, action: Remedy) -> list[_Question]:
     tool, required = plan.xpu_smi, plan.image_check is ImageCheck.REQUIRED
     if not (action.uses_xpu_smi and tool) or plan.image_check is ImageCheck.SKIP or tool.pull_policy == "Never":
         return []
+    if not (required or action is Remedy.REFLASH):
+        return []  # no finding could stop a reset
     wanted: list[tuple[str, tuple[WantedFile, ...]]] = [(tool.image, ())]
     if action is Remedy.REFLASH and plan.firmware:
         wanted.append((plan.firmware.image, (WantedFile(f"/fwupdate/{plan.firmware.file}"),)))

@@ -10,6 +10,7 @@ from gpufleet.api.resource import DeviceTaintRule
 from gpufleet.repair import fence, hold
 from gpufleet.repair.case import Case, NodeView, belongs_to_a_repair
 from gpufleet.rollout.jobs import RECORD_FINALIZER
+from gpufleet.rollout.result import flash_due_at, has_begun
 
 
 class Changes(NamedTuple):
@@ -39,6 +40,15 @@ def changes(view: NodeView) -> Changes:
     return Changes(
         create, [each for each in present.values() if not stays(each)], [job for job in jobs if job.name not in at_work]
     )
+
+
+def late_flashes(view: NodeView) -> Iterator[tuple[Job, Manifest]]:
+    """Those that did not begin in time get a deadline, so Kubernetes ends them. One that begins just then runs on."""
+    for job in view.jobs:
+        due_at, created_at = flash_due_at(job), job.metadata.creation_timestamp
+        unlimited = not (job.spec.active_deadline_seconds or has_begun(view.pods_of(job)) or view.result_of(job))
+        if due_at and created_at and view.now >= due_at and unlimited:
+            yield job, {"spec": {"activeDeadlineSeconds": int((view.now - created_at).total_seconds())}}
 
 
 def _wanted(case: Case) -> Iterator[Manifest]:

@@ -28,6 +28,7 @@ class Decision:
     status: GPURepairStatus
     job: Manifest | None = None
     check: Check | None = None
+    overdue: bool = False
 
 
 def decide(case: Case) -> Decision:
@@ -39,7 +40,7 @@ def decide(case: Case) -> Decision:
     answer = _advance(case, attempt)
     if isinstance(answer, Wait):
         status = _status(case, RepairPhase.REPAIRING, answer.message, attempt.action, answer.step, answer.deadline)
-        return Decision(status, answer.job, answer.check)
+        return Decision(status, answer.job, answer.check, answer.overdue)
     case = _with_ended(case, attempt, answer)
     if answer.outcome is Outcome.HEALED:
         return Decision(_finished(case, RepairPhase.SUCCEEDED, f"{attempt.action} healed it: {answer.message}"))

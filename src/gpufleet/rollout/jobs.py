@@ -14,6 +14,11 @@ from gpufleet.rollout.arguments import checked_boot_id
 ACTION_LABEL = f"{GROUP}/action"
 # A Job is the proof that its action has started, so it stays until its result is recorded.
 RECORD_FINALIZER = f"{GROUP}/record-result"
+# On a flash's Job, in place of a deadline: the seconds in which it should end.
+EXPECTED_ANNOTATION = f"{GROUP}/expected-seconds"
+# A flash that is cut short can ruin the card. It ignores SIGTERM, so a pod that is deleted or evicted flashes on.
+FLASH_GRACE_SECONDS = 365 * 24 * 3600
+KEEP_THE_NODE = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}
 KEEP_SECONDS = 3600
 HOST_MOUNT = "/host"
 RESULT_FILE = "/dev/termination-log"
@@ -86,6 +91,8 @@ def action_pod(node: str, program: Program) -> Manifest:
 def action_job(
     name: str, namespace: str, node: str, program: Program, *, feature: str, owner: Object, deadline_seconds: int
 ) -> Manifest:
+    """A flash gets no activeDeadlineSeconds, which would delete its pod and with it the result."""
+    flashes = program.grace_seconds == FLASH_GRACE_SECONDS
     labels = {ACTION_LABEL: feature, "app.kubernetes.io/name": "gpufleet", "app.kubernetes.io/component": "action"}
     return {
         "apiVersion": "batch/v1",
@@ -94,14 +101,18 @@ def action_job(
             "name": name,
             "namespace": namespace,
             "labels": labels,
+            "annotations": {EXPECTED_ANNOTATION: str(deadline_seconds)} if flashes else {},
             "finalizers": [RECORD_FINALIZER],
             "ownerReferences": [msgspec.to_builtins(owner.as_owner())],
         },
         "spec": {
             "backoffLimit": 0,
-            "activeDeadlineSeconds": deadline_seconds,
+            "activeDeadlineSeconds": None if flashes else deadline_seconds,
             "ttlSecondsAfterFinished": KEEP_SECONDS,
-            "template": {"metadata": {"labels": labels}, "spec": action_pod(node, program)},
+            "template": {
+                "metadata": {"labels": labels, "annotations": KEEP_THE_NODE if flashes else {}},
+                "spec": action_pod(node, program),
+            },
         },
     }
 

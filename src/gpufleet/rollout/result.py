@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from gpufleet.api.batch import Job, JobPod, Terminated
+from gpufleet.rollout.jobs import EXPECTED_ANNOTATION
 
 # The kubelet keeps 4,096 bytes of a termination message.
 MAX_LOG_BYTES = 2048
@@ -13,6 +14,8 @@ MAX_LOG_BYTES = 2048
 ENDED_AT = "ended at "
 # How long after its deadline and grace a pod that says nothing is given up on.
 SILENCE = timedelta(seconds=60)
+# The same for a flash that was cancelled before it began, as far as its kubelet has said.
+FLASH_SILENCE = timedelta(hours=1)
 # A pod that was being created as its Job was deleted shows within this time.
 POD_LAG = timedelta(seconds=5)
 _REJECTION = "Pod was rejected"
@@ -32,10 +35,26 @@ def trimmed(log: str) -> str:
     return log.strip().encode(errors="replace")[-MAX_LOG_BYTES:].decode(errors="ignore")
 
 
-def give_up_at(job: Job, pods: Sequence[JobPod]) -> datetime:
+def flash_due_at(job: Job) -> datetime | None:
+    """When it should have ended, if it is a flash."""
+    assert job.metadata.creation_timestamp
+    seconds = job.metadata.annotations.get(EXPECTED_ANNOTATION)
+    return job.metadata.creation_timestamp + timedelta(seconds=int(seconds)) if seconds else None
+
+
+def has_begun(pods: Sequence[JobPod]) -> bool:
+    return any(pod.finished or pod.status.phase == "Running" for pod in pods)
+
+
+def give_up_at(job: Job, pods: Sequence[JobPod]) -> datetime | None:
+    """Never for a flash that runs, or that has not been cancelled and still could."""
     assert job.metadata.creation_timestamp
     if job.metadata.deletion_timestamp and not pods:
         return job.metadata.deletion_timestamp + POD_LAG
+    if flash_due_at(job):
+        if has_begun(pods) or not job.spec.active_deadline_seconds:
+            return None
+        return job.metadata.creation_timestamp + timedelta(seconds=job.spec.active_deadline_seconds) + FLASH_SILENCE
     seconds = job.spec.active_deadline_seconds + job.spec.template.spec.termination_grace_period_seconds
     return job.metadata.creation_timestamp + timedelta(seconds=seconds) + SILENCE
 
@@ -47,7 +66,7 @@ def result_of(job: Job, pods: Sequence[JobPod], now: datetime) -> Result | None:
     for each in () if pods else job.status.conditions:
         if each.status == "True" and each.type in ("Complete", "Failed"):
             return Result(each.type == "Complete", each.message or each.type)
-    if now >= give_up_at(job, pods):
+    if (limit := give_up_at(job, pods)) and now >= limit:
         return Result(False, "its Job was deleted" if job.deleting else f"no result in time ({progress(pods)})")
     return None
 

@@ -5,11 +5,8 @@ from pathlib import PurePosixPath
 from gpufleet.api.meta import Manifest
 from gpufleet.api.recoveryplan import Firmware, Remedy, XpuSmi
 from gpufleet.rollout.arguments import checked_file_name, checked_pci
-from gpufleet.rollout.jobs import RESULT_FILE, JobSettings, Program
+from gpufleet.rollout.jobs import FLASH_GRACE_SECONDS, RESULT_FILE, JobSettings, Program
 from gpufleet.rollout.result import MAX_LOG_BYTES
-
-# A flash that is cut short can ruin the card, so nothing that deletes its pod may end it any sooner.
-FLASH_GRACE_SECONDS = 3600
 
 # The script is a constant: values arrive as "$@". xpu-smi inherits the ignored signals.
 _WRAPPER = f"""\
