@@ -44,7 +44,7 @@ operator:
   enabled: true
   # One leads, and the others stand by.
   replicas: 1
-  # Whether RBAC lets it taint nodes, evict pods and run action Jobs: true, false, or auto to follow policy.mode.
+  # Whether RBAC lets it taint nodes, evict pods, run Jobs and install stacks: true, false, or auto to follow policy.mode.
   allowDisruption: auto
   leaseSeconds: 15
   env: []
@@ -72,7 +72,7 @@ offload:
   #   slurm:
   #     namespaces: [training]   # only these may offload, as their Secrets leave the cluster
   #     secret: slurm-site       # mounted at /etc/gpufleet/site
-  #     config: {InterlinkURL: "https://login.example.org", InterlinkPort: "3000", VKTokenFile: /etc/gpufleet/site/token}
+  #     config: {InterlinkURL: "https://login.example.org", InterlinkPort: "3000", VKTokenFile: token}
   sites: {}
   env: []
   nodeSelector: {}
