@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 
 import pytest
 
@@ -81,6 +82,16 @@ class StackRig(Rig):
     async def install(self, version="565.57.01", name="gpus", **spec):
         await self.stack(version, name, **spec)
         return await self.until_stack("Validated", name)
+
+    async def established(self, crd):
+        """`kubectl wait` fails on a CRD that has no conditions yet."""
+        path = f"/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{crd}"
+
+        async def look():
+            conditions = json.loads(await self.client.request("GET", path))["status"]["conditions"] or ()
+            return any((each["type"], each["status"]) == ("Established", "True") for each in conditions)
+
+        await eventually(look)
 
     async def labels(self, node):
         return (await self.client.get(Node, node)).metadata.labels

@@ -40,7 +40,7 @@ def create(stacks, api_version, kind, item):
     )
 
 
-def define(stacks, kind, item, scope="Cluster"):
+async def define(stacks, kind, item, scope="Cluster"):
     """A CRD that takes anything, and an object of it."""
     group, version = kind.api_version.split("/")
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
@@ -48,7 +48,7 @@ def define(stacks, kind, item, scope="Cluster"):
     spec = {"group": group, "scope": scope, "names": {"kind": kind.name, "plural": kind.plural}, "versions": versions}
     name = f"{kind.plural}.{group}"
     create(stacks, "apiextensions.k8s.io/v1", "CustomResourceDefinition", {"metadata": {"name": name}, "spec": spec})
-    run(stacks, "wait", "--for=condition=Established", f"crd/{name}")
+    await stacks.established(name)
     create(stacks, kind.api_version, kind.name, item)
     return f"crd/{name}"
 
@@ -221,7 +221,7 @@ async def test_nodes_of_another_stack_or_a_vendors_operator_are_refused(stacks):
     assert (await made(stacks))["RuntimeClass", "nvidia"][0] == runtime_class
 
     policy = {"metadata": {"name": "theirs", "namespace": NAMESPACE}, "spec": {"selector": {"pool": "theirs"}}}
-    crd = define(stacks, Kind("amd.com/v1alpha1", "DeviceConfig", "deviceconfigs"), policy, scope="Namespaced")
+    crd = await define(stacks, Kind("amd.com/v1alpha1", "DeviceConfig", "deviceconfigs"), policy, scope="Namespaced")
     await stacks.gpu_node("amd1", vendor="amd", labels={"pool": "theirs"})
     await stacks.stack(name="amd", amd={})
     assert "DeviceConfig theirs of amd.com on amd1" in message(await stacks.until_stack("NodesRefused", "amd"))
@@ -293,9 +293,9 @@ async def test_optional_kinds_and_openshift_are_picked_up_when_they_appear(stack
     proxy = {"metadata": {"name": "cluster"}, "spec": {"httpsProxy": "http://proxy.example:3128"}}
     version = {"metadata": {"name": "version"}, "status": {"history": history}}
     defined = [
-        define(stacks, Kind("image.openshift.io/v1", "ImageStream", "imagestreams"), stream, scope="Namespaced"),
-        define(stacks, Kind("config.openshift.io/v1", "Proxy", "proxies"), proxy),
-        define(stacks, Kind("config.openshift.io/v1", "ClusterVersion", "clusterversions"), version),
+        await define(stacks, Kind("image.openshift.io/v1", "ImageStream", "imagestreams"), stream, scope="Namespaced"),
+        await define(stacks, Kind("config.openshift.io/v1", "Proxy", "proxies"), proxy),
+        await define(stacks, Kind("config.openshift.io/v1", "ClusterVersion", "clusterversions"), version),
     ]
 
     async def picked_up():
@@ -323,7 +323,7 @@ async def test_without_its_rights_or_its_crd_it_says_so_and_holds_still_work(sta
 
     install_chart(stacks.plane, "operator.allowDisruption=false")
     run(stacks, "create", "-f", CHART / "crds/gpustacks.gpufleet.dev.yaml")
-    run(stacks, "wait", "--for=condition=Established", "crd/gpustacks.gpufleet.dev")
+    await stacks.established("gpustacks.gpufleet.dev")
     await stacks.stack()
     assert "operator.allowDisruption" in message(await stacks.until_stack("NotPermitted"))
     install_chart(stacks.plane, "operator.allowDisruption=true")

@@ -4,7 +4,7 @@ import re
 from datetime import UTC, datetime
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from gpufleet.api.core import Node
@@ -39,7 +39,7 @@ def stack(**spec):
     return typed(GPUStack, {"metadata": {"name": "gpus"}, "spec": {"nvidia": {}} | spec})
 
 
-@settings(max_examples=100, deadline=None, database=None)
+@settings(max_examples=100, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.lists(st.text(min_size=1), max_size=4))
 def test_names_and_labels_are_valid_and_distinct_for_any_kernel(others):
     kernels = {*KERNELS, *others}

@@ -230,7 +230,7 @@ async def test_case_5_every_holder_of_a_gpu_goes_or_is_named_and_the_plugin_outl
 async def test_kmm_moves_by_its_version_label_and_the_monitor_is_paused_first(stacks):
     crd = CORPUS / "intel/third-party-crds/kmm.sigs.x-k8s.io_modules.yaml"
     kubectl(stacks.plane.kubeconfig, "apply", "--server-side", "-f", crd)
-    kubectl(stacks.plane.kubeconfig, "wait", "--for=condition=Established", "-f", crd)
+    await stacks.established("modules.kmm.sigs.x-k8s.io")
     node = await stacks.gpu_node(vendor="intel")
 
     async def ask_for(tag):

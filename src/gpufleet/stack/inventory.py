@@ -108,8 +108,11 @@ class Inventory:
             # A binding is judged by its role, which a dry run does not store.
             if kind.name in _REPLACEABLE[:-1] or self._applied.get(key, ("",))[0] == revision_of(manifest):
                 continue
+            found = self._caches[kind].get(key[1])
+            if found and not self._is_its(stack, found):
+                continue
             try:
-                await self._write(kind, manifest, self._caches[kind].get(key[1]), dry_run=True)
+                await self._write(kind, manifest, found, dry_run=True)
             except ApiError as error:
                 # A field of the wrong type is a 500 when it is applied.
                 mistyped = "typed patch object" in str(error)
@@ -155,7 +158,9 @@ class Inventory:
             stored = await self._write(kind, manifest, found)
         except ApiError as error:
             fixed = "immutable" in str(error) or "not change" in str(error)
-            if not (found and fixed and kind.name in _REPLACEABLE):
+            # A shared workload's selector names the stack that had it before.
+            inherited = found and found.metadata.labels.get(STACK) != manifest["metadata"]["labels"][STACK]
+            if not (found and fixed and (inherited or kind.name in _REPLACEABLE)):
                 raise
             await self._client.delete(found)
             stored = await self._write(kind, manifest, None)

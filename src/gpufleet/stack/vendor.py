@@ -77,7 +77,7 @@ class Driver(NamedTuple):
     label: str
     # That label's value. It must change exactly when the driver has to be loaded again. Empty: the host's own driver.
     revision: str = ""
-    # What must be in a registry before a node is drained for it. Leave out an image that is built on demand.
+    # What must be in a registry before a node is drained for it.
     images: tuple[str, ...] = ()
     pull_secrets: tuple[str, ...] = ()
 
