@@ -41,7 +41,7 @@ class Restartable:
 
     def watch_over(self):
         """On a starved machine the agent misses its Lease and exits, for Kubernetes to restart. Nothing else may."""
-        if not self.process.running and "Lease was not renewed" in tail(self.process.log, 1):
+        if not self.process.running and "Lease was not renewed" in tail(self.process.log, 4):
             self.start()
         self.process.check()
 
