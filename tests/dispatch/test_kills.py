@@ -88,6 +88,7 @@ async def test_kills_lose_no_request_and_double_none(world, monkeypatch):
             with suppress(UnreachableError):
                 return [await asyncio.to_thread(call, HubClient(local.url, token, local.ca_file))]
             await asyncio.sleep(0.3)
+            return None
 
         return (await until(attempt))[0]
 

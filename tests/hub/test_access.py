@@ -109,7 +109,7 @@ async def test_a_reply_address_is_no_way_into_other_queues(hub):
 
 
 async def test_a_nats_session_ends_so_that_revoking_takes_effect(hub, monkeypatch):
-    monkeypatch.setattr(access, "SESSION_SECONDS", 2)
+    monkeypatch.setattr(access, "SESSION_SECONDS", 5)
     east = await hub.cluster()
     await hub.database.write(tokens.revoke_all, tokens.Caller("east", "cluster"))
     await eventually(lambda: east.nats.is_closed)

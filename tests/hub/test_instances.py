@@ -81,6 +81,25 @@ async def test_a_reservation_follows_its_pod_and_heartbeats_count_nothing_twice(
     assert (await hub.submit(needs={"gpus": 2}))["instances"][0]["gpusByNode"] == {"n1": 2}
 
 
+async def test_with_totals_alone_others_use_counts_and_ours_counts_once(hub):
+    east = await hub.cluster()
+
+    async def report_allocated(allocated):
+        await east.call(
+            "POST", protocol.HEARTBEAT, {"status": "healthy", "gpuUsage": {"H100": {"allocated": allocated}}}
+        )
+
+    await report_allocated(5)
+    await hub.submit(count=2)
+    await report_allocated(5)
+    assert (await hub.gpus("east"))["free"] == 1
+    batch = await east.start()
+    await report_allocated(7)
+    assert (await hub.gpus("east"))["free"] == 1
+    await east.report(batch, "terminated")
+    assert (await hub.gpus("east"))["free"] == 2
+
+
 async def test_a_request_is_split_over_clusters_and_never_overfilled(hub):
     east, west = await hub.cluster("east", nodes=(12,)), await hub.cluster("west", nodes=(2,))
     request = await hub.submit(count=14)

@@ -46,7 +46,7 @@ def test_an_instance_of_several_nodes_gets_different_ones_in_one_cluster():
     assert seats([site([8, 4, 4])], 2, gpus=4, nodes=3) == [{"n0": 4, "n1": 4, "n2": 4}]
 
 
-@pytest.mark.parametrize(("usage", "fit"), [(None, 4), (Usage(), 4), (Usage(0, 0), 0), (Usage(8, 5), 1)])
+@pytest.mark.parametrize(("usage", "fit"), [(None, 4), (Usage(), 4), (Usage(0, 0), 0), (Usage(3, 0), 1)])
 def test_counts_ignore_naming_and_zero_differs_from_not_reported(usage, fit):
     assert len(seats([site(None, gpu_usage=usage and {"H100": usage})], 9, instance_type="size-b")) == fit
 

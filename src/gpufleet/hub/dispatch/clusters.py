@@ -10,7 +10,7 @@ from gpufleet.dispatch.protocol import Heartbeat, Registration
 from gpufleet.hub import tokens
 from gpufleet.hub.dispatch import deadlines, ledger
 from gpufleet.hub.dispatch.sign_in import CLUSTER_SCOPE, check_key_set
-from gpufleet.hub.dispatch.tables import RESERVING, State, clusters, instances
+from gpufleet.hub.dispatch.tables import RESERVING, State, clusters, instances, reservations
 from gpufleet.hub.server import RefusedError
 
 
@@ -74,7 +74,20 @@ def register(db: sql.Connection, name: str, registration: Registration) -> None:
 def hear(db: sql.Connection, name: str, heartbeat: Heartbeat, now: float) -> None:
     if heartbeat.nodes and not all(node.name for node in heartbeat.nodes):
         raise InputError("the body: a node has no name")
-    _update(db, name, heartbeat=heartbeat, seen=now)
+    others = _used_by_others(db, name, heartbeat) if heartbeat.nodes is None else {}
+    _update(db, name, heartbeat=heartbeat, seen=now, used_by_others=others)
+
+
+def _used_by_others(db: sql.Connection, name: str, heartbeat: Heartbeat) -> dict[str, int]:
+    """A cluster's total includes the instances that it has taken from us, which are reserved already."""
+    taken = (
+        sql.select(reservations.c.gpu, sql.func.sum(reservations.c.gpus).label("gpus"))
+        .join(instances)
+        .where(reservations.c.cluster == name, instances.c.state != State.OFFERED)
+        .group_by(reservations.c.gpu)
+    )
+    ours = {row.gpu: row.gpus for row in db.execute(taken)}
+    return {gpu: max(0, (each.allocated or 0) - ours.get(gpu, 0)) for gpu, each in (heartbeat.gpu_usage or {}).items()}
 
 
 def replace_keys(db: sql.Connection, name: str, jwks: str) -> None:

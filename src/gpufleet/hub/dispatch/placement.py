@@ -23,6 +23,7 @@ class Site:
     registration: Registration | None
     heartbeat: Heartbeat | None
     seen: float | None
+    used_by_others: dict[str, int] | None = None
     reserved: dict[str, dict[str, int]] = field(default_factory=dict)  # by GPU name, then node
 
     @property
@@ -54,9 +55,8 @@ class Site:
         if self.heartbeat and self.heartbeat.nodes is not None:
             nodes = (node for node in self.heartbeat.nodes if node.gpu == gpu.name)
             return {node.name: max(0, node.usable - reserved.get(node.name, 0)) for node in nodes}
-        # The cluster's count and ours cover the same instances, each with its own delay.
-        usage = self.usage(gpu)
-        return {ANY_NODE: max(0, (usage.capacity or 0) - max(usage.allocated or 0, sum(reserved.values())))}
+        used = (self.used_by_others or {}).get(gpu.name, 0) + sum(reserved.values())
+        return {ANY_NODE: max(0, (self.usage(gpu).capacity or 0) - used)}
 
 
 class Offer(NamedTuple):

@@ -11,7 +11,9 @@ from gpufleet.hub.dispatch.tables import Refusal, Row, State, clusters, instance
 
 REFUSED = "refused"
 
-_SITES = sql.select(*clusters.c["name", "region", "attributes", "registration", "heartbeat", "seen"]).order_by("name")
+_SITES = sql.select(
+    *clusters.c["name", "region", "attributes", "registration", "heartbeat", "seen", "used_by_others"]
+).order_by("name")
 _RESERVED = sql.select(
     *reservations.c["cluster", "gpu", "node"], sql.func.sum(reservations.c.gpus).label("gpus")
 ).group_by(*reservations.c["cluster", "gpu", "node"])

@@ -50,6 +50,8 @@ clusters = sql.Table(
     sql.Column("registration", Packed(Registration)),
     sql.Column("heartbeat", Packed(Heartbeat)),
     sql.Column("seen", sql.Double),
+    # By GPU name: what the last heartbeat counted as allocated, beyond this hub's instances.
+    sql.Column("used_by_others", Packed(dict[str, int])),
 )
 
 requests = sql.Table(
