@@ -16,7 +16,8 @@ from tests.support import eventually, gpufleet, unique
 
 pytestmark = pytest.mark.slow
 
-QUEUED = flags("--partition=closed")
+OWNED = {"gpufleet.dev/offload-owner": "me"}
+QUEUED = flags("--partition=closed") | OWNED
 KILL_SITE = "kill -KILL $PPID"  # the wrapper's parent is the site that the test started
 LOST_ANSWER = "echo 'sbatch: error: Batch job submission failed: Socket timed out on send/recv operation'; exit 1"
 
@@ -81,6 +82,7 @@ async def job_id_after_doubt(site, made):
 
 async def test_repeated_and_simultaneous_creates_make_one_job(site, slurm, wrappers):
     made = pod(annotations=QUEUED)
+    wrappers.set("sbatch", 'SBATCH_PARTITION=nowhere exec sbatch "$@"')  # as a login profile sets it
     job_ids = set(await asyncio.gather(*(asyncio.to_thread(site.create, made) for _ in range(6))))
     restart(site)
     assert [*job_ids] == [site.create(made)] == queued_ids(slurm, made)
@@ -117,7 +119,7 @@ async def test_a_site_killed_before_its_intent_submits_afresh(site, slurm, wrapp
 
 
 async def test_a_submission_that_never_arrived_fails_and_a_late_job_runs_nothing(site, slurm, wrappers, tmp_path):
-    made = pod(container("echo ran"))
+    made = pod(container("echo ran"), annotations=OWNED)
     wrappers.set("sbatch", KILL_SITE)
     create_and_die(site, made)
     restart(site)
@@ -129,12 +131,14 @@ async def test_a_submission_that_never_arrived_fails_and_a_late_job_runs_nothing
     assert site.call("POST", "/create", {"pod": made})[0] == 422
     assert wrappers.calls("sbatch") == 1
 
+    site.site.stop()
     slurm.run("sbatch", "--partition=closed", site.folder(made) / "job.slurm")
+    site.site.start()
     await eventually(lambda: not queued_ids(slurm, made))
     site.site.stop()
     slurm.run("sbatch", "--wait", site.folder(made) / "job.slurm", check=False)
     assert "File exists" in (site.folder(made) / "job.out").read_text()
-    assert not (site.folder(made) / "events").exists()
+    assert not (site.folder(made) / "events").read_text()
 
 
 async def test_a_timed_out_sbatch_is_looked_up_and_an_absent_controller_is_tried_again(site, slurm, wrappers):
@@ -146,6 +150,8 @@ async def test_a_timed_out_sbatch_is_looked_up_and_an_absent_controller_is_tried
     assert site.call("POST", "/create", {"pod": made})[0] == 503
     assert [await job_id_after_doubt(site, made)] == queued_ids(slurm, made)
     assert wrappers.calls("sbatch") == 2
+    from_interlink = pod(annotations=flags("--partition=closed"))  # which never asks twice
+    assert [site.create(from_interlink)] == queued_ids(slurm, from_interlink)
 
 
 async def test_of_two_jobs_from_one_folder_only_one_runs_the_pod(site, slurm, wrappers):
@@ -178,6 +184,16 @@ async def test_a_delete_finds_a_job_that_is_in_doubt(site, slurm, wrappers):
     assert site.call("POST", "/create", {"pod": made})[0] == 503
     await site.deleted(made)
     assert queued_ids(slurm, made) == []
+
+
+async def test_a_job_that_was_taken_for_lost_is_cancelled_when_it_shows_again(site, slurm, wrappers):
+    made = pod(annotations=QUEUED)
+    wrappers.set("squeue", "true")
+    site.create(made)
+    assert ends(await site.ended(made)) == {"main": (137, "JobLost")}
+    wrappers.set("squeue")
+    site.create(pod(annotations=QUEUED))
+    await eventually(lambda: not queued_ids(slurm, made))
 
 
 async def test_a_silent_slurm_changes_no_pod_and_fails_the_ping(site, wrappers):
@@ -218,7 +234,7 @@ async def test_one_squeue_serves_all_pods_and_changes_are_fed(site, slurm, wrapp
         return json.loads(site.ok("GET", f"/gpufleet/v1/changes?since={cursor}"))
 
     assert wrappers.calls("squeue") == 0
-    pods = [pod(annotations=QUEUED | {"gpufleet.dev/offload-owner": "me"}) for _ in range(40)]
+    pods = [pod(annotations=QUEUED) for _ in range(40)]
     job_ids = [site.create(made) for made in pods]
     await eventually(lambda: all("PartitionDown" in each["gpufleet"]["message"] for each in changes("")["pods"]))
     whole = changes("")

@@ -101,6 +101,7 @@ def test_times_are_read_as_slurm_reads_them():
         (pod(container(name="../x")), "container name"),
         (pod(container(), container()), "same name"),
         (pod(container("a\0b")), "NUL"),
+        (pod(container("$(A)" * 1000, env=[{"name": "A", "value": "a" * 1000}])), "references to variables"),
         (pod(container(env=[{"name": "a[$(id)]", "value": ""}])), "the variable"),
         (pod(container(env=[{"name": "A", "valueFrom": {"secretKeyRef": {"name": "s"}}}])), "valueFrom of A"),
         (pod(container(securityContext={"privileged": True})), "privileged"),
@@ -162,10 +163,27 @@ def test_every_form_of_create_gives_the_same_job():
     assert plans[0].tree.files[FOLDER.private / "volumes/v/key"] == (b"x", 0o600)
 
 
+def shell_of(made):
+    return plan(made).tree.files[FOLDER.private / "pod.sh"].content.decode()
+
+
+def test_an_image_with_a_tag_and_a_digest_is_pulled_by_the_digest():
+    image = "registry.example:5000/tool{}@sha256:" + "a" * 64
+    for tag in ("", ":1.2"):
+        assert f" docker://{image.format('')} " in shell_of(pod(container(image=image.format(tag))))
+
+
+def test_shared_memory_is_not_put_on_disk_unless_containers_share_it():
+    made = with_volume({"emptyDir": {"medium": "Memory"}}, mountPath="/dev/shm")
+    assert "/dev/shm" not in shell_of(made)
+    made["spec"]["containers"].append(container(name="other", volumeMounts=mounts(v="/dev/shm")))
+    assert "destination=/dev/shm" in shell_of(made)
+
+
 def test_references_to_variables_are_expanded_once():
     for annotations, expected in (({}, "'echo 1 $(A)'"), ({"gpufleet.dev/offload-owner": "x"}, "'echo $(A) $$(A)'")):
         made = pod(container("echo $(A) $$(A)", env=[{"name": "A", "value": "1"}]), annotations=annotations)
-        assert expected in plan(made).tree.files[FOLDER.private / "pod.sh"].content.decode()
+        assert expected in shell_of(made)
 
 
 @pytest.mark.skipif(not CORPUS.exists(), reason="needs the corpus")

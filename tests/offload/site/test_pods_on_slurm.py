@@ -44,6 +44,14 @@ def site(slurm, shared):
 
 
 @pytest.fixture(scope="module", autouse=True)
+def unpullable(site):
+    """The pauses between its tries pass while the other tests run. Nothing listens there in the lab's network."""
+    made = pod(container(image="docker://127.0.0.1:5001/absent"))
+    site.create(made)
+    return made
+
+
+@pytest.fixture(scope="module", autouse=True)
 def overdue(site):
     """Slurm's shortest time limit is a minute, which passes while the other tests run."""
     late = pod(container("trap 'exit 0' TERM; sleep 1000 & wait"), activeDeadlineSeconds=5)
@@ -179,6 +187,21 @@ async def test_links_and_images_do_not_lead_outside(site, shared, tmp_path):
         end = states(await site.ended(made))["main"]["terminated"]
         assert (end["exitCode"], end["reason"]) == (128, reason)
         assert message in end["message"]
+
+
+async def test_a_sub_path_cannot_be_moved_aside_once_it_is_checked(site):
+    swap = "rmdir /tmp/a/b; mv /tmp/a /tmp/moved"
+    script = f"({swap}) 2>/dev/null; touch /tmp/a/b/inside /dev/shm/swapped; {WAIT_FOR_FILE.format('/tmp/seen')}"
+    look = f"{WAIT_FOR_FILE.format('/dev/shm/swapped')}; ls /out >/tmp/list; mv /tmp/list /tmp/seen"
+    paths = [*mounts(work="/tmp", memory="/dev/shm"), {"name": "work", "mountPath": "/out", "subPath": "a/b"}]
+    hook = {"postStart": {"exec": {"command": ["sh", "-c", look]}}}
+    made = pod(
+        container(f"{script}; cat /tmp/seen; ls /tmp", volumeMounts=paths, lifecycle=hook),
+        volumes=[{"name": "work", "emptyDir": {}}, {"name": "memory", "emptyDir": {}}],
+    )
+    site.create(made)
+    await site.ended(made)
+    assert site.logs(made) == "inside\na\nseen\n"
 
 
 async def test_readiness_follows_exec_http_and_tcp_probes(site, shared):
@@ -336,7 +359,7 @@ async def test_images_from_a_registry_keep_their_entrypoint(site, slurm, tmp_pat
         annotations={"slurm-job.vk.io/pre-exec": "export APPTAINER_NO_HTTPS=1"},
     )
     site.create(made)
-    assert {*ends(await site.ended(made)).values()} == {(0, "Completed")}
+    assert {*ends(await site.ended(made, timeout=240)).values()} == {(0, "Completed")}
     assert site.logs(made, "given") == "".join(f"<{each}>" for each in AWKWARD)
     assert site.logs(made, "default") == "<default>"
     slurm.run("scancel", registry)
@@ -384,6 +407,11 @@ def test_the_ping_gives_the_whole_cluster(site):
     gpus = [{"resourceType": "nvidia.com/gpu", "available": "4"}]
     resources = {"cpu": "16", "memory": "131072Mi", "accelerators": gpus}
     assert json.loads(site.ok("POST", "/pinglink")) == {"status": "ok", "resources": resources, "gpufleet": 1}
+
+
+async def test_a_container_has_not_started_until_its_image_is_pulled(site, unpullable):
+    end = states(await site.ended(unpullable, timeout=240))["main"]["terminated"]
+    assert end["reason"] == "ErrImagePull" and "127.0.0.1:5001" in end["message"] and "startedAt" not in end
 
 
 async def test_the_deadline_fails_a_pod_that_leaves_politely(site, overdue):

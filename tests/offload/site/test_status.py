@@ -93,6 +93,11 @@ def test_a_forgotten_jobs_output_says_why_it_ended(output, reason):
     assert ends(status(None, STARTED + "20 main exi", output)) == {"main": (137, reason)}
 
 
+def test_a_completed_job_whose_notes_were_lost_has_succeeded():
+    assert ends(status("COMPLETED")) == ends(status("COMPLETED", STARTED)) == {"main": (0, "Completed")}
+    assert ends(status("COMPLETED", "10 - began\n10 - ended 0\n"))["main"][0], "pre-exec left before the containers"
+
+
 def test_exit_codes_in_both_of_slurms_forms():
     assert [exit_code(text) for text in ("768", "9", "3:0", "0:15", "N/A")] == [3, 137, 3, 143, 0]
 

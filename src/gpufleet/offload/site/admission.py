@@ -2,16 +2,17 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from gpufleet.api.errors import InputError
 from gpufleet.api.meta import Metadata
-from gpufleet.offload.pod import Container, Pod
+from gpufleet.offload.pod import Container, Pod, expand
 from gpufleet.offload.site.config import Config
 
 ANNOTATIONS = "slurm-job.vk.io/"
 GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu", "intel.com/gpu")
 MAX_CONTAINERS = 100
+MAX_EXPANSION = 1 << 18
 
 # In the order in which they run, before the containers.
 SHELL_BEFORE = ("interlink.eu/wstunnel-client-commands", f"{ANNOTATIONS}pre-exec")
@@ -40,6 +41,15 @@ def check_identity(metadata: Metadata) -> None:
 def check_label(text: str, what: str) -> None:
     if not _LABEL.fullmatch(text):
         raise InputError(f"{what} {text[:80]!r} must be up to 63 lower-case letters, digits and hyphens")
+
+
+def with_variables(words: Sequence[str], container: Container) -> list[str]:
+    """Replaces `$(NAME)`, which a short pod could repeat until it filled the memory."""
+    variables = {variable.name: variable.value for variable in container.env}
+    names = (name for word in words for name in re.findall(r"\$\((\w+)\)", word))
+    if sum(len(variables.get(name, "")) for name in names) > MAX_EXPANSION:
+        raise InputError(f"references to variables add more than {MAX_EXPANSION >> 10} KiB to a command or path")
+    return [expand(word, variables) for word in words]
 
 
 def check_shell(pod: Pod, job_script: str, config: Config) -> None:

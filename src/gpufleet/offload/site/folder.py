@@ -1,7 +1,8 @@
 """A job's folder, `<DataRootFolder>/<namespace>-<uid>`, which is all the state that a site has.
 
 job.json     the record, with the format's version
-sbatch.out   made just before sbatch starts, so it is the intent to submit; then sbatch's own answer
+sbatch.out   made just before sbatch starts, so it is the intent to submit; then sbatch's own answer.
+             It is locked for as long as sbatch runs
 JobID.jid    the job's id, if it had to be looked up; interLink's folders have it too
 claim        a link to the id of the one job that may run the pod, or to NOBODY
 events       what the runner has seen
@@ -10,9 +11,11 @@ deleting     the job is to be cancelled and the folder removed
 private/     commands, variables and volumes; removed when the job ends
 """
 
+import fcntl
 import os
 import re
 import shutil
+import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +27,7 @@ from gpufleet.offload.site.states import Outcome
 from gpufleet.offload.site.volumes import File, Tree
 
 FORMAT = 1
+SBATCH_SECONDS = 300  # it retries a full queue for two minutes
 NOBODY = "nobody"
 TRASH = ".trash-"
 
@@ -72,11 +76,15 @@ class JobFolder:
         return self.path / f"{'init' if container in record.init_containers else 'run'}-{container}.out"
 
     def prepare(self, record: Record, tree: Tree, user: int | None) -> None:
-        self.remove()
+        if self.path.exists():
+            self.remove()
         self.path.mkdir(mode=0o700)
         _write(self.path / "job.json", File(msgspec.json.encode(record)))
-        for folder in sorted(tree.folders):
-            folder.mkdir(mode=0o700 if folder == self.private else 0o755, parents=True, exist_ok=True)
+        # NFS remembers for half a minute that a file was absent, but shows at once what was added to one.
+        _write(self.path / "events", File(b""))
+        self.private.mkdir(mode=0o700)
+        for folder in sorted(tree.folders, key=str):
+            folder.mkdir(mode=0o755, parents=True, exist_ok=True)
         for path, file in tree.files.items():
             _write(path, file)
         if user is not None:
@@ -132,6 +140,15 @@ class JobFolder:
         with suppress(FileExistsError):
             (self.path / "claim").symlink_to(NOBODY)
         return self.claimant()
+
+    def is_being_submitted(self) -> bool:
+        """An sbatch may outlive the site that started it."""
+        try:
+            with open(self.intent, "rb", opener=without_links) as intent:
+                fcntl.flock(intent, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     def submitted_at(self) -> float:
         return (self.intent if self.intent.exists() else self.path).stat().st_mtime
@@ -194,10 +211,9 @@ def _write(path: Path, file: File) -> None:
 def _remove_tree(path: Path) -> None:
     if not path.exists():
         return
-    shutil.rmtree(path, ignore_errors=True)
-    if path.exists():  # a container has left folders that cannot be written
-        for parent, names, _ in os.walk(path):
-            for folder in (Path(parent, name) for name in names):
-                if not folder.is_symlink():
-                    folder.chmod(0o700)
-        shutil.rmtree(path)
+    with suppress(RecursionError):
+        shutil.rmtree(path, ignore_errors=True)
+    if path.exists():  # a container has left folders that cannot be written, or too deep for Python
+        script = 'chmod -R u+rwX -- "$0"; rm -rf -- "$0"'
+        if subprocess.run(["/bin/sh", "-c", script, path], stderr=subprocess.DEVNULL).returncode:
+            raise OSError(f"cannot remove {path}")

@@ -3,7 +3,8 @@
 import re
 
 from gpufleet.api.errors import InputError
-from gpufleet.offload.pod import Container, Endpoint, Handler, Probe, expand
+from gpufleet.offload.pod import Container, Endpoint, Handler, Probe
+from gpufleet.offload.site.admission import with_variables
 from gpufleet.offload.site.runtimes import quote
 
 # An exec handler starts a second container, which should not count against its time.
@@ -20,8 +21,7 @@ def probe_command(probe: Probe, index: int, container: Container) -> str:
 def handler_command(handler: Handler, index: int, container: Container, seconds: int) -> str:
     """Zero seconds is no limit."""
     if handler.exec and handler.exec.command:
-        variables = {variable.name: variable.value for variable in container.env}
-        argv = [expand(word, variables) if isinstance(handler, Probe) else word for word in handler.exec.command]
+        argv = with_variables(handler.exec.command, container) if isinstance(handler, Probe) else handler.exec.command
         return quote("enter", index, seconds and seconds + RUNTIME_START_SECONDS, *argv)
     if request := handler.http_get:
         host, port = _address(request, container)

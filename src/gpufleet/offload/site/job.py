@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 from gpufleet.offload.protocol import PodStatus
 from gpufleet.offload.site import states
-from gpufleet.offload.site.folder import NOBODY, JobFolder, Record
+from gpufleet.offload.site.folder import NOBODY, SBATCH_SECONDS, JobFolder, Record
 from gpufleet.offload.site.progress import Progress, read_progress
 from gpufleet.offload.site.states import Outcome, Row
 from gpufleet.offload.site.status import final_status, live_status, outcome_of
 
-# How long a submission in doubt has to show up in the queue.
+# How long a submission in doubt has to show up in the queue, once sbatch has ended.
 DOUBT_SECONDS = 30
 
 
@@ -25,6 +25,7 @@ class Job:
     # Before this, on the monotonic clock, a job that is being deleted is left to run its preStop hooks.
     cancel_after: float = 0
     submitted_at: float = field(default_factory=time.time)
+    sbatch_seen_at: float = 0
 
     def status(self, progress: Progress | None = None) -> PodStatus:
         if progress is None:
@@ -34,10 +35,12 @@ class Job:
             return final_status(self.record, self.job_id, self.outcome, progress)
         return live_status(self.record, self.job_id, self.row, progress, self.submitted_at)
 
-    def look_up(self, rows: list[Row]) -> None:
+    def look_up(self, rows: list[Row], asked_at: float) -> None:
         """Settles a submission in doubt, given the queue's jobs for this folder. It is never submitted again."""
+        if asked_at < self.submitted_at + SBATCH_SECONDS and self.folder.is_being_submitted():
+            self.sbatch_seen_at = time.time()
         job_id = self.folder.job_id() or next((row.job_id for row in rows), "")
-        if not job_id and (self.deleting or time.time() > self.submitted_at + DOUBT_SECONDS):
+        if not job_id and asked_at > max(self.submitted_at, self.sbatch_seen_at) + DOUBT_SECONDS:
             job_id = self.folder.seal()
         if job_id == NOBODY:
             said = " ".join(self.folder.read(self.folder.intent.name, 500).split())

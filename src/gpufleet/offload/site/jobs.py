@@ -3,7 +3,7 @@
 import asyncio
 import fcntl
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -67,6 +67,7 @@ class Jobs:
                 elif job := adopt(folder):
                     self._jobs[job.record.uid] = job
                     self.board.put(job.status())
+            self._watch_for_late_jobs(self._jobs.values())
         except OSError as error:
             raise FleetError(f"cannot use DataRootFolder {self._root}: {error}") from None
 
@@ -85,6 +86,11 @@ class Jobs:
         if task := self._submitting.get(uid):
             await asyncio.shield(task)
         job = self._jobs[uid]
+        if (
+            not job.job_id and not job.record.owner
+        ):  # interLink fails the pod at any error, and its job would run unseen
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._settled(job), 2 * (DOUBT_SECONDS + self._config.poll_seconds))
         if job.job_id:
             return job.job_id
         if job.outcome:
@@ -118,18 +124,24 @@ class Jobs:
             while (left := began + self._interval() - time.monotonic()) > 0:
                 await asyncio.sleep(min(left, HURRIED_POLL_SECONDS))
 
+    async def _settled(self, job: Job) -> None:
+        while not job.job_id and not job.outcome:
+            await self._polled.wait()
+
+    def _watch_for_late_jobs(self, jobs: Iterable[Job]) -> None:
+        if any(not job.job_id for job in jobs):
+            self._watch_until = time.monotonic() + LATE_JOB_SECONDS
+
     def _interval(self) -> float:
         return min(self._config.poll_seconds, HURRIED_POLL_SECONDS if self._removing else float("inf"))
 
     async def _poll(self) -> None:
         live = [job for job in self._jobs.values() if not job.outcome]
-        if any(not job.job_id for job in live):
-            self._watch_until = time.monotonic() + LATE_JOB_SECONDS
+        self._watch_for_late_jobs(live)
         if not live and time.monotonic() > self._watch_until:
             self.trouble = ""
             return
-        ended = (job for job in self._jobs.values() if job.outcome)
-        closed = {*self._deleted, *(job.folder.path.name for job in ended if not job.job_id)}
+        closed = {*self._deleted, *(job.folder.path.name for job in self._jobs.values())}
         closed -= {job.folder.path.name for job in live}
         self._in_poll = set(live)
         try:
@@ -162,7 +174,7 @@ class Jobs:
             return job
         try:
             folder.prepare(plan.record, plan.tree, plan.user)
-            return Job(folder, plan.record, self._slurm.submit(folder))
+            return Job(folder, plan.record, self._slurm.submit(folder, plan.flags))
         except FleetError:
             folder.remove()
             raise

@@ -9,12 +9,12 @@ from functools import cache
 from importlib import resources
 
 from gpufleet.api.errors import InputError
-from gpufleet.offload.pod import Container, Pod, expand
+from gpufleet.offload.pod import Container, Pod
 from gpufleet.offload.protocol import OWNER_ANNOTATION
-from gpufleet.offload.site.admission import SHELL_BEFORE, check_pod
+from gpufleet.offload.site.admission import SHELL_BEFORE, check_pod, with_variables
 from gpufleet.offload.site.allocation import container_gpus, pod_gpus, slurm_flags
 from gpufleet.offload.site.config import Config
-from gpufleet.offload.site.flags import directives
+from gpufleet.offload.site.flags import Flags, directives
 from gpufleet.offload.site.folder import JobFolder, Record
 from gpufleet.offload.site.handlers import handler_command, probe_command
 from gpufleet.offload.site.runtimes import Apptainer, Enroot, Runtime, quote
@@ -26,6 +26,7 @@ from gpufleet.offload.site.volumes import File, Tree, Volumes
 class Plan:
     record: Record
     tree: Tree
+    flags: Flags
     user: int | None  # if not the site's own
 
 
@@ -66,7 +67,7 @@ def plan_job(submission: Submission, folder: JobFolder, config: Config) -> Plan:
         own_runner=not submission.job_script,
         pre_stop_seconds=grace if has_pre_stop and not submission.job_script else 0,
     )
-    return Plan(record, tree, int(uid) if (uid := flags.get("uid")) else None)
+    return Plan(record, tree, flags, int(uid) if (uid := flags.get("uid")) else None)
 
 
 @cache
@@ -101,10 +102,7 @@ def _containers(submission: Submission, folder: JobFolder, tree: Tree, grace: in
 
 def _argv(pod: Pod, container: Container) -> list[str]:
     argv = [*container.command, *container.args]
-    if OWNER_ANNOTATION in pod.metadata.annotations:
-        return argv
-    variables = {variable.name: variable.value for variable in container.env}
-    return [expand(word, variables) for word in argv]
+    return argv if OWNER_ANNOTATION in pod.metadata.annotations else with_variables(argv, container)
 
 
 def _mount_checks(runtime: Runtime) -> str:
@@ -133,6 +131,10 @@ def _handlers(container: Container, index: int, grace: int) -> dict[str, str]:
 
 def _check_tree(tree: Tree) -> None:
     tree.folders |= {file.parent for file in tree.files}
-    for path in tree.folders:
-        if clash := next((each for each in (path, *path.parents) if each in tree.files), None):
-            raise InputError(f"{clash.name!r} in a volume would have to be both a file and a folder")
+    files = set(map(str, tree.files))
+    for path in map(str, tree.folders):  # as text, since making paths is most of the cost of a plan
+        while path:
+            is_file = path in files
+            path, _, name = path.rpartition("/")
+            if is_file:
+                raise InputError(f"{name!r} in a volume would have to be both a file and a folder")

@@ -18,6 +18,7 @@ _log = structlog.get_logger()
 def poll(slurm: Slurm, jobs: Sequence[Job], closed: Container[str]) -> list[PodStatus]:
     """`jobs` have not ended, and were submitted before this call. No job should run from the folders in `closed`."""
     rows: defaultdict[str, list[Row]] = defaultdict(list)
+    asked_at = time.time()
     for row in slurm.queue():
         rows[row.folder].append(row)
     unwanted = [row for name, found in rows.items() if name in closed for row in found]
@@ -28,7 +29,7 @@ def poll(slurm: Slurm, jobs: Sequence[Job], closed: Container[str]) -> list[PodS
     for job in jobs:
         try:
             if not job.job_id:
-                job.look_up(rows[job.folder.path.name])
+                job.look_up(rows[job.folder.path.name], asked_at)
             if own := _own_row(job, rows):
                 job.observe(own)
                 if job.deleting and time.monotonic() >= job.cancel_after:

@@ -30,6 +30,7 @@ check_source() {
     real=$(realpath -m -- "$1") && within=$(realpath -m -- "$2") || return
     [[ $real/ == "${within%/}"/* ]] || fail "$1 leads outside $2" || return
     case $3 in
+    Pinned) [[ ! -L $1 ]] || fail "$1 is a link, which a container could change" || return ;;
     DirectoryOrCreate) [[ -e $1 ]] || mkdir -p -- "$1" ;;
     Directory) [[ -d $1 ]] ;;
     File) [[ -f $1 ]] ;;
@@ -47,10 +48,20 @@ check_image() {
         [[ $jobs/ != "$real"* && $HOME/ != "$real"* && $real != "$jobs"/* ]] || fail "$1 is not an image"
 }
 
+# Apptainer fails with 255 now and then when several pulls share its cache.
+get_image() {
+    local pause said
+    for pause in 1 3 9 0; do
+        said=$("image_$1" 2>&1) && return
+        (($? == 255 && pause)) || fail "$said" || return
+        sleep $((pause + RANDOM % pause))
+    done
+}
+
 enter() (
     local index=$1 limit=$2
     shift 2
-    "enter_$index" "$@"
+    "mounts_$index" && "enter_$index" "$@"
 )
 
 http_get() {
@@ -126,9 +137,12 @@ supervise() {
     trap '' USR1
     trap 'signalled=1' TERM
     "gpus_$index"
-    if ! said=$("image_$index" 2>&1); then
+    if ! said=$(get_image "$index" 2>&1); then
         echo "$said" >>"$output"
         note "$name" failed ErrImagePull
+        code=128
+    elif ! "mounts_$index" 2>>"$output"; then # again, as a pull takes long and other pods share a hostPath
+        note "$name" failed CreateContainerConfigError
         code=128
     elif [[ $signalled || -e $pod_folder/deleting ]]; then
         code=143

@@ -13,6 +13,8 @@ from gpufleet.offload.site.config import Config
 from gpufleet.offload.site.volumes import File, Mount, Tree
 
 _REMOTE = re.compile(r"(docker|oras|library|shub|https?)://[\w.][\w./:@#+-]*", re.ASCII)
+# Kubernetes ignores such a tag, and Apptainer and Enroot refuse it.
+_TAG_BEFORE_DIGEST = re.compile(r":[\w.-]{1,128}(?=@sha\d+:[0-9a-f]+$)")
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 _JOB_VARIABLES = ("SLURM_JOB_ID", "SLURM_JOB_NODELIST", "SLURM_CPUS_PER_TASK")
 
@@ -34,7 +36,7 @@ def image_of(pod: Pod, container: Container, config: Config) -> str:
             f"container {container.name}: the image {image[:200]!r} is neither an absolute path without `..` "
             "nor a docker, oras, library, shub or http(s) URL"
         )
-    return image
+    return _TAG_BEFORE_DIGEST.sub("", image) if image.startswith("docker://") else image
 
 
 @dataclass
@@ -82,6 +84,10 @@ class Apptainer(Runtime):
         self.tree.folders.add(self.folder)
         if self._local_image() != self.image:
             return f"{self._program()} pull {quote(self._local_image(), self.image)}"
+        if self.is_remote:
+            # Only starting a container fills the cache without a copy for each pod. The image need not have `true`.
+            start = f"{self._program()} exec --containall --no-eval {quote(self.image)} true"
+            return f'said=$({start} 2>&1 </dev/null)\n[[ $said != *"Unable to handle"* ]] || fail "$said" || return 255'
         return super().prepare()
 
     def run(self, argv: Sequence[str]) -> str:

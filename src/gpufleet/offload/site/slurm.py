@@ -1,28 +1,34 @@
 """Slurm's commands. Each call blocks, so callers run it on a thread."""
 
+import fcntl
 import os
 import re
 import shlex
 import subprocess
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import PurePath
 from typing import IO
 
 from gpufleet.api.errors import FleetError, InputError
 from gpufleet.offload.site.config import Config, expanded
-from gpufleet.offload.site.folder import JobFolder, without_links
+from gpufleet.offload.site.flags import Flags
+from gpufleet.offload.site.folder import SBATCH_SECONDS, JobFolder, without_links
 from gpufleet.offload.site.states import Row, exit_code
 
 TIMEOUT_SECONDS = 60
-SBATCH_SECONDS = 300  # it retries a full queue for two minutes
 IDS_A_CALL = 2000
 
 # The request may have arrived, and only the answer been lost.
 _IN_DOUBT = re.compile(
-    r"timed out|zero bytes|(send|receive|shutdown) failure|unexpected|connection (reset|error)", re.I
+    r"timed out|zero bytes|(send|receive|shutdown) failure|unexpected|connection (reset|error)"
+    r"|broken pipe|not connected|message length|header lengths",
+    re.I,
 )
 _TRY_LATER = re.compile(
-    r"connect failure|MaxSubmit|temporarily|standby mode|try again|authentication error|munge encode", re.I
+    r"connect(ion)? (failure|refused)|MaxSubmit|GrpSubmit|temporarily|standby mode|try again|rate exceeded"
+    r"|authentication error|munge encode|I/O error writing",
+    re.I,
 )
 
 
@@ -35,14 +41,20 @@ class Slurm:
         self._config = config
         # These would override the script's flags, hide jobs from squeue or spare them from scancel.
         overriding = re.compile(r"SQUEUE_|SCANCEL_|SINFO_|SBATCH_(OUTPUT|ERROR|ARRAY|WAIT|REQUEUE|OPEN_MODE|CLUSTERS)")
-        self._environment = {name: value for name, value in os.environ.items() if not overriding.match(name)}
+        kept = {name: value for name, value in os.environ.items() if not overriding.match(name)}
+        self._environment = kept if len(kept) < len(os.environ) else None  # inheriting is the quicker
 
-    def submit(self, folder: JobFolder) -> str:
+    def submit(self, folder: JobFolder, flags: Flags) -> str:
         """The job's id, or nothing if it is in doubt. Raises only when Slurm certainly has no job."""
-        # sbatch writes to the file itself, so its answer outlives this process.
+        # A variable such as SBATCH_PARTITION would beat the script's flags, but gives way to these.
+        arguments = [f"--{name}" if value is None else f"--{name}={value}" for name, value in flags.items()]
+        arguments.append(str(folder.script))
+        # sbatch writes to the file itself, so its answer and the lock outlive this process.
         with open(folder.intent, "xb", opener=without_links) as answer:
+            with suppress(OSError):  # not every file system has locks
+                fcntl.flock(answer, fcntl.LOCK_EX | fcntl.LOCK_NB)
             try:
-                status = self._start(self._config.sbatch_path, [str(folder.script)], SBATCH_SECONDS, answer).returncode
+                status = self._start(self._config.sbatch_path, arguments, SBATCH_SECONDS, answer).returncode
             except subprocess.TimeoutExpired:
                 status = -1
             except OSError as error:

@@ -52,7 +52,9 @@ def final_status(record: Record, job_id: str, outcome: Outcome, progress: Progre
         elif failed_init and name not in progress.runs and record.own_runner:
             statuses[name] = ContainerStatus(name, ContainerState(waiting=Waiting("PodInitializing")))
         else:
-            succeeded = outcome.state == "COMPLETED" and not record.own_runner
+            # The runner leaves with 0 only if every container did, also when a full disk has lost its notes.
+            lacks_notes = not record.own_runner or (progress.exit_code is None and not progress.signalled)
+            succeeded = outcome.state == "COMPLETED" and lacks_notes
             code = 0 if succeeded else run.exit_code or outcome.exit_code or KILLED
             own_reason = "Completed" if succeeded else forced or ("Cancelled" if run.interrupted else "Error")
             message = "" if succeeded else outcome.message

@@ -1,17 +1,21 @@
 """A pod's volumes as files under the job's `private` folder, and where each container sees them."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from gpufleet.api.errors import InputError
-from gpufleet.offload.pod import Container, Files, HostPath, Volume, VolumeMount, expand
+from gpufleet.offload.pod import Container, Files, HostPath, Volume, VolumeMount
+from gpufleet.offload.site.admission import with_variables
 from gpufleet.offload.site.config import Config
 from gpufleet.offload.site.submission import Submission
 
 MAX_FILES = 10_000
+MAX_MOUNTS = 1000
 MAX_PATH = 1024
+PINNED = "Pinned"
 
 _HOST_PATH_TYPES = ("", "Directory", "DirectoryOrCreate", "File")
 
@@ -56,14 +60,29 @@ class Volumes:
                 raise InputError(f"volume {volume.name}: {error}") from None
         if len(tree.files) > MAX_FILES:
             raise InputError(f"the volumes hold more than {MAX_FILES} files")
+        uses = Counter(mount.name for container in spec.all_containers for mount in container.volume_mounts)
+        if uses.total() > MAX_MOUNTS:
+            raise InputError(f"the containers have more than {MAX_MOUNTS} mounts")
+        self._mounts = {
+            container.name: [
+                self._mount(container, mount)
+                for mount in container.volume_mounts
+                if not (uses[mount.name] == 1 and self._is_shared_memory(mount))
+            ]
+            for container in spec.all_containers
+        }
+        # An init container runs alone, and has no probes or hooks that would mount its paths again.
+        checked = {mount.source for each in spec.containers for mount in self._mounts[each.name] if mount.within}
+        for container in spec.containers:
+            self._mounts[container.name] += _pins(self._mounts[container.name], checked)
 
     def mounts(self, container: Container) -> list[Mount]:
         """Outer ones first."""
-        mounts = sorted((self._mount(container, each) for each in container.volume_mounts), key=lambda m: m.target)
+        mounts = sorted(self._mounts[container.name], key=lambda mount: mount.target)
         latest: dict[PurePosixPath, Mount] = {}
         for mount in mounts:
             outer = next((latest[parent] for parent in mount.target.parents if parent in latest), None)
-            if outer and outer.source.is_relative_to(self._base):
+            if outer and mount.kind != PINNED and outer.source.is_relative_to(self._base):
                 # A runtime cannot make a mount point inside a read-only volume.
                 point = outer.source / mount.target.relative_to(outer.target)
                 if mount.source in self._tree.files or mount.kind == "File":
@@ -72,6 +91,12 @@ class Volumes:
                     self._tree.folders.add(point)
             latest[mount.target] = mount
         return mounts
+
+    def _is_shared_memory(self, mount: VolumeMount) -> bool:
+        """The runtime's own /dev/shm is in memory, which an emptyDir here is not."""
+        volume = self._volumes.get(mount.name)
+        is_memory = bool(volume and volume.empty_dir and volume.empty_dir.medium == "Memory")
+        return is_memory and mount.mount_path.rstrip("/") == "/dev/shm"
 
     def _add(self, volume: Volume) -> None:
         if volume.host_path:
@@ -107,8 +132,7 @@ class Volumes:
         if mount.mount_propagation not in ("", "None"):
             raise InputError(f"{what}: mountPropagation is not supported")
         target = "/" / _relative(mount.mount_path.lstrip("/"), f"{what}: mountPath")
-        variables = {variable.name: variable.value for variable in container.env}
-        sub_path = mount.sub_path or expand(mount.sub_path_expr, variables)
+        sub_path = with_variables([mount.sub_path_expr], container)[0] if mount.sub_path_expr else mount.sub_path
         below = _relative(sub_path, f"{what}: subPath") if sub_path not in ("", ".") else PurePosixPath()
         if volume.host_path:
             path, allowed = self._host_path(volume.name, volume.host_path)
@@ -129,6 +153,23 @@ class Volumes:
             if path.is_relative_to(allowed):
                 return path, allowed
         raise InputError(f"volume {name}: hostPath {path} is not under the site's AllowedHostPaths")
+
+
+def _pins(mounts: Sequence[Mount], checked: Set[Path]) -> list[Mount]:
+    """Mounts on itself each step to a checked path that this container could otherwise swap for a link."""
+    targets = {mount.target for mount in mounts}
+    pins: dict[PurePosixPath, Mount] = {}
+    for mount in (each for each in mounts if not each.read_only):
+        for path in (each for each in checked if each.is_relative_to(mount.source)):
+            source, target = mount.source, mount.target
+            for part in path.relative_to(mount.source).parts:
+                source, target = source / part, target / part
+                if target in targets:  # already a mount point, which hides the rest
+                    break
+                pins[target] = Mount(source, target, False, mount.source, PINNED)
+            if len(pins) > MAX_MOUNTS:
+                raise InputError(f"the subPaths need more than {MAX_MOUNTS} mounts")
+    return list(pins.values())
 
 
 def _chosen(source: Files, objects: Mapping[str, dict[str, bytes]], kind: str) -> dict[str, File]:
