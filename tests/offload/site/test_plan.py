@@ -85,6 +85,7 @@ def test_times_are_read_as_slurm_reads_them():
         (pod(annotations=flags("--out /etc/x")), "--out"),
         (pod(annotations=flags("-a 1-9")), "--array"),
         (pod(annotations=flags("--uid=0")), "--uid"),
+        (pod(annotations=flags("--exclusive --comment")), "--comment needs a value"),
         (pod(annotations=flags("--export=BASH_ENV=/x")), "--export"),
         (pod(annotations=flags("-w /etc/passwd")), "--nodelist"),
         (pod(annotations=flags("--comment='a\nid'")), "control character"),
@@ -144,6 +145,12 @@ def test_what_a_site_allows_has_its_own_limits():
     with pytest.raises(InputError, match="never granted"):
         plan(pod(securityContext={"runAsUser": 0}), Config(allow_run_as_user=True, default_uid=1000))
     assert plan(pod(securityContext={"runAsUser": os.geteuid()})).user is None
+
+
+def test_no_flag_of_a_pod_can_swallow_the_user_or_the_output(monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: 0)
+    found = plan(pod(annotations=flags("--commen")), Config(allow_shell_annotations=True, default_uid=1000)).flags
+    assert found["uid"] == "1000" and list(found)[-1] == "commen"
 
 
 def test_features_that_a_site_turns_off_are_refused_and_not_dropped():

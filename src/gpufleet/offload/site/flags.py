@@ -60,6 +60,7 @@ _RESERVED = (
     *("test-only", "uid", "usage", "version", "wait", "wrap"),
 )
 _SWITCHES = {"contiguous", "hold", "no-requeue", "overcommit", "oversubscribe", "spread-job", "use-min-nodes"}
+_VALUE_OPTIONAL = {*_SWITCHES, "exclusive", "nice", "no-kill"}
 _RIVALS = (
     {"mem", "mem-per-cpu", "mem-per-gpu"},
     {"cpus-per-task", "cpus-per-gpu"},
@@ -84,6 +85,8 @@ def parse_flags(text: str, source: str, *, trusted: bool = False) -> Flags:
         reads_file = name in ("nodelist", "exclude") and "/" in (value or "")
         if not trusted and (name not in _HARMLESS or reads_file):
             raise InputError(f"{source}: --{name} works only where the site sets AllowShellAnnotations")
+        if value is None and name in _HARMLESS and name not in _VALUE_OPTIONAL:  # sbatch would take the next flag
+            raise InputError(f"{source}: --{name} needs a value")
         if value and not value.isprintable():
             raise InputError(f"{source}: the value of --{name} holds a control character")
         flags[name] = value

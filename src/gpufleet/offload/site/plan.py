@@ -35,12 +35,15 @@ def plan_job(submission: Submission, folder: JobFolder, config: Config) -> Plan:
     spec, annotations = pod.spec, pod.metadata.annotations
     check_pod(pod, config)
     grace = max(spec.termination_grace_period_seconds, 1)
+    asked = slurm_flags(pod, config)
+    # The site's own come first, where no flag that lacks its value can swallow them.
     flags = {
+        **({"uid": asked["uid"]} if "uid" in asked else {}),
         "job-name": pod.metadata.uid,
-        **slurm_flags(pod, config),
         "output": str(folder.job_output),
         "open-mode": "append",
         "no-requeue": None,
+        **asked,
     }
     lines = [f"grace={grace}"]
     if submission.job_script:
