@@ -49,7 +49,9 @@ def _wait_for(hold: NodeHold) -> Problem:
 def drain(view: NodeView, marks: Marks, given: Circumstances) -> tuple[Marks, Step]:
     """From the first hold to the change of the node's labels."""
     stack, (close, taking) = view.site.stack, _holds(view)
-    if given.gate is Gate.STOP or not close or (given.gate is Gate.PAUSED and not close.admitted):
+    if not close or close.metadata.uid == marks.record.abandoned_hold:
+        return marks, Step(delete=view.holds)
+    if given.gate is Gate.STOP or (given.gate is Gate.PAUSED and not close.admitted):
         return marks, Step(delete=view.holds)
     if not close.ready:
         return marks, Step(waiting=_wait_for(close))
@@ -62,7 +64,8 @@ def drain(view: NodeView, marks: Marks, given: Circumstances) -> tuple[Marks, St
         return _switch(view, marks, given), Step()
     overdue = taking.admitted and is_true(taking.status.conditions, "Overdue")
     if overdue and marks.record.deferred != view.target:
-        return marks._replace(record=replace(marks.record, deferred=view.target)), Step(delete=view.holds)
+        record = replace(marks.record, deferred=view.target, abandoned_hold=close.metadata.uid)
+        return marks._replace(record=record), Step()
     return marks, Step(waiting=_wait_for(taking))
 
 
@@ -87,7 +90,9 @@ def _switch(view: NodeView, marks: Marks, given: Circumstances) -> Marks:
     restarting = {link.operand for link in view.links if link.restarts}
     stale = tuple(sorted(pod.metadata.uid for pod in view.pods if pod.metadata.labels.operand in restarting))
     move = Move(view.target, given.now, Outcome.VALIDATING, stale, view.healthy_gpus)
-    record = replace(marks.record, driver_label=view.driver.label, move=move, deferred=None, fenced=False)
+    record = replace(
+        marks.record, driver_label=view.driver.label, move=move, deferred=None, abandoned_hold="", fenced=False
+    )
     return Marks(record, view.target.revision, view.allocator if view.allocator is view.target.allocator else None)
 
 

@@ -49,8 +49,9 @@ class Record(Model):
     # Whether it has validated or had users. Until then a change disturbs nobody, and needs no hold.
     in_service: bool = False
     move: Move | None = None
-    # Its drain for this target timed out once.
+    # Its drain for this target timed out once, under the hold with this UID.
     deferred: Target | None = None
+    abandoned_hold: str = ""
     # Its move failed, so gpufleet hands out none of its GPUs.
     fenced: bool = False
 
