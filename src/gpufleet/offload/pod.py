@@ -39,6 +39,11 @@ def expand(text: str, variables: Mapping[str, str]) -> str:
     return _REFERENCE.sub(replacement, text)
 
 
+def referenced(text: str) -> list[str]:
+    """The names that `expand` looks up."""
+    return [match[1] for match in _REFERENCE.finditer(text) if match[2]]
+
+
 class ConfigMap(Object, kw_only=True):
     KIND = Kind("v1", "ConfigMap", "configmaps")
     data: dict[str, str] = {}

@@ -61,11 +61,14 @@ class StandInSite:
         if self.extended:
             owner = metadata.get("annotations", {}).get(protocol.OWNER_ANNOTATION, "")
             self.jobs[metadata["uid"]]["gpufleet"] = {"owner": owner}
-        self._version += 1
+        self.announce()
 
     def set_state(self, uid, state):
         for container in self.jobs[uid]["containers"]:
             container["state"] = state
+        self.announce()
+
+    def announce(self):
         self._version += 1
 
     def submit(self, body):

@@ -134,6 +134,17 @@ async def test_pods_that_may_not_offload_never_reach_the_site(rig, site):
         await rig.delete(pod)
         await rig.gone(pod)
     assert {path for _, path, _, _ in site.requests} == {"/pinglink"}
+
+    metadata = {"annotations": {"JobID": "1"}, "labels": {"a": "private"}}
+    forged = await rig.pod(unique("forged"), "default", metadata, {"env": [{"name": "A", "value": "private"}]})
+    await rig.more_requests("/status", 1)
+    await rig.delete(forged)
+    await rig.gone(forged)
+    assert site.bodies("/delete") and "private" not in str(site.requests)
+
+    volumes = [{"name": "v", "secret": {"secretName": "../../default/secrets/keys"}}]
+    climber = await rig.pod("climber", container={"volumeMounts": [{"name": "v", "mountPath": "/v"}]}, volumes=volumes)
+    assert "does not exist" in await rig.event(climber, "CreateContainerConfigError")
     account = f"--as=system:serviceaccount:{rig.namespace}:gpufleet-offload-{rig.node}"
     questions = (["get", "secrets"], ["get", "secrets", "-n=default"], ["list", "secrets"], ["patch", "node/other"])
     answers = [rig.kubectl("auth", "can-i", account, *each, check=False).stdout.strip() for each in questions]
@@ -245,6 +256,22 @@ async def test_a_gpufleet_site_is_asked_again_and_says_when_a_job_is_lost(rig, s
     assert "finalizers" not in (await rig.submitted(pod))["metadata"]
     copy = await rig.pod("copy", metadata={"annotations": {"JobID": "5"}})
     assert "job 5" in (await rig.reaches(copy, "Failed", "JobLost"))["status"]["message"]
+
+    # The site forgets a job for a while.
+    job = site.jobs.pop(uid(pod))
+    site.announce()
+    await rig.event(pod, "JobUnknown")
+    site.jobs[uid(pod)] = job
+    site.set_state(uid(pod), RUNNING)
+    await rig.reaches(pod, "Running")
+
+    # A job that failed keeps its logs. One whose pod was failed by another hand does not run on.
+    ended = await running(rig, "ended")
+    site.set_state(uid(ended), exited(1))
+    await rig.reaches(ended, "Failed")
+    await rig.patch_status(pod, status={"phase": "Failed"})
+    await rig.event(pod, "JobRemoved")
+    assert list(site.jobs) == [uid(ended)]
 
 
 async def test_a_delete_is_retried_until_it_is_confirmed(rig, site):

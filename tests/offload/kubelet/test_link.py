@@ -40,5 +40,12 @@ async def test_https_checks_the_site_and_shows_a_client_certificate(tmp_path):
     tls.verify_mode = ssl.CERT_REQUIRED
     with pytest.raises(SiteError):
         await ping(Config(url, http=Http(ca_cert=ca)))
-    assert await ping(Config(url, tls=Tls(True, str(client.certificate), str(client.key), ca))) == b"{}"
+    stranger = Authority(tmp_path / "other").issue("vk", "vk")
+    async with Link(Config(url, tls=Tls(True, str(stranger.certificate), str(stranger.key), ca))) as link:
+        with pytest.raises(SiteError):
+            await link.call("POST", "/pinglink")
+        client.certificate.rename(stranger.certificate)
+        client.key.rename(stranger.key)
+        link.reload_certificates()
+        assert await link.call("POST", "/pinglink") == b"{}"
     await site.stop()

@@ -1,13 +1,21 @@
 """Logs and stats, through an API server that verifies the kubelet's certificate."""
 
+import asyncio
 import ssl
+from contextlib import asynccontextmanager
 
 import aiohttp
 import pytest
+from cryptography import x509
+from structlog.testing import capture_logs
 
 from gpufleet.lab.control_plane import ControlPlane
+from gpufleet.offload.kubelet import certificate
+from gpufleet.offload.kubelet.config import Config
+from gpufleet.offload.kubelet.settings import Settings
 from tests.offload.kubelet.rig import condition
 from tests.offload.kubelet.standin import RUNNING
+from tests.support import eventually
 
 
 @pytest.fixture(scope="module")
@@ -98,3 +106,51 @@ async def test_a_self_signed_certificate_asks_nothing_of_the_cluster(rig):
     await rig.node_is("True", "KubeletCertificateReady", "SelfSigned")
     assert "BEGIN CERTIFICATE" in ssl.get_server_certificate(("127.0.0.1", rig.port))
     assert rig.node not in rig.kubectl("get", "csr").stdout
+
+
+@asynccontextmanager
+async def served(client, config):
+    """Gives a function that says which certificate a new connection is shown."""
+    kept = certificate.Certificate(client, Settings("renewed", config, frozenset(), "127.0.0.1", 0, 5, True))
+    keeping = asyncio.create_task(kept.run())
+    async with await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1", ssl=kept.tls) as server:
+
+        async def shown():
+            text = await asyncio.to_thread(ssl.get_server_certificate, server.sockets[0].getsockname())
+            return x509.load_pem_x509_certificate(text.encode())
+
+        try:
+            yield shown
+        finally:
+            keeping.cancel()
+
+
+async def test_a_signed_certificate_is_renewed(client, monkeypatch):
+    monkeypatch.setattr(certificate, "RENEW_AFTER", 0)
+    monkeypatch.setattr(certificate, "RETRY_SECONDS", 0.2)
+    signed = set()
+    async with served(client, Config("http://site")) as shown:
+
+        async def has_shown_two():
+            if (found := await shown()).issuer != found.subject:
+                signed.add(found.serial_number)
+            return len(signed) == 2
+
+        await eventually(has_shown_two)
+
+
+async def test_a_given_certificate_is_replaced_only_by_a_whole_pair(client, control_plane, monkeypatch):
+    monkeypatch.setattr(certificate, "RELOAD_SECONDS", 0.01)
+    old, new = (control_plane.authority.issue(name, name, hosts=["127.0.0.1"]) for name in ("old", "new"))
+    config = Config("http://site", kubelet_cert_file=str(old.certificate), kubelet_key_file=str(old.key))
+    async with served(client, config) as shown:
+
+        async def shows(name):
+            return (await shown()).subject.rfc4514_string() == f"CN={name}"
+
+        with capture_logs() as logs:
+            new.certificate.rename(old.certificate)
+            await eventually(lambda: logs)
+        assert await shows("old")
+        new.key.rename(old.key)
+        await eventually(lambda: shows("new"))

@@ -161,6 +161,16 @@ def test_what_is_missing_is_named(pod, named):
         resolved(pod)
 
 
+def below(expression, value):
+    mounts = [{"name": "v", "mountPath": "/v", "subPathExpr": expression}]
+    container = {"env": [{"name": "P", "value": value}], "volumeMounts": mounts}
+    return bound_pod(container, volumes=[{"name": "v", "emptyDir": {}}])
+
+
+def test_a_sub_path_is_expanded():
+    assert resolved(below("$(P)/$$(Q)", "a")).pod.spec.containers[0].volume_mounts[0].sub_path == "a/$(Q)"
+
+
 DOUBLING = [{"name": "V0", "value": "x"}, *({"name": f"V{n + 1}", "value": f"$(V{n})$(V{n})"} for n in range(60))]
 
 
@@ -173,16 +183,8 @@ DOUBLING = [{"name": "V0", "value": "x"}, *({"name": f"V{n + 1}", "value": f"$(V
         (mounting({"name": "v", "projected": {"sources": [{"clusterTrustBundle": {}}]}}), "clusterTrustBundle"),
         (bound_pod(resourceClaims=[{"name": "gpu"}]), "resourceClaims"),
         (bound_pod(initContainers=[{"name": "side", "restartPolicy": "Always"}]), "no sidecars"),
-        (
-            bound_pod(
-                {
-                    "env": [{"name": "P", "value": "../x"}],
-                    "volumeMounts": [{"name": "v", "mountPath": "/v", "subPathExpr": "$(P)"}],
-                },
-                volumes=[{"name": "v", "emptyDir": {}}],
-            ),
-            "subPathExpr",
-        ),
+        (below("$(P)", "../x"), "inside its volume"),
+        (below("runs/$(P)/$(Q)", ""), "no value for P, Q"),
     ],
 )
 def test_what_cannot_be_done_is_refused_by_name(pod, named):

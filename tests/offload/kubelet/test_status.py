@@ -89,6 +89,15 @@ def test_an_end_from_outside_keeps_the_results_that_are_in():
     assert [each.state.terminated.exit_code for each in found.container_statuses] == [137, 0]
 
 
+@pytest.mark.parametrize(
+    ("first", "main", "over"),
+    [(exited(0), exited(1), True), (exited(2), WAITING, True), (exited(0), RUNNING, False), (WAITING, WAITING, False)],
+)
+def test_a_job_is_over_once_nothing_more_can_run(first, main, over):
+    said = {"initContainers": [{"name": "first", "state": first}], "containers": [{"name": "main", "state": main}]}
+    assert status.is_over(decode(json.dumps(said).encode(), PodStatus)) is over
+
+
 def test_a_withheld_container_is_not_waited_for():
     pod = pair(metadata={"annotations": {"interlink.eu/disable-offload-containers": "b"}})
     assert after(pod, a=exited(0)).status.phase == "Succeeded"

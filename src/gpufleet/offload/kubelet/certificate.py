@@ -25,6 +25,7 @@ CONDITION = "KubeletCertificateReady"
 DEFAULT_SIGNER = "kubernetes.io/kubelet-serving"
 RELOAD_SECONDS = 60
 RETRY_SECONDS = 60
+RENEW_AFTER = 0.8  # of its life
 
 _log = structlog.get_logger()
 
@@ -51,7 +52,7 @@ class Certificate:
         self._subject = x509.Name(
             [
                 x509.NameAttribute(NameOID.ORGANIZATION_NAME, "system:nodes"),
-                x509.NameAttribute(NameOID.COMMON_NAME, f"system:node:{settings.node}"[:64]),
+                x509.NameAttribute(NameOID.COMMON_NAME, f"system:node:{settings.node}"),
             ]
         )
         self._hosts = x509.SubjectAlternativeName([x509.IPAddress(ip_address(settings.address))])
@@ -73,7 +74,9 @@ class Certificate:
                     self._load_given()
                 else:
                     await self._obtain()
-                    await asyncio.sleep((self._signed_until - datetime.now(UTC)).total_seconds() * 0.8)
+                    # By a clock that is ahead, a new certificate may have run out already.
+                    life = (self._signed_until - datetime.now(UTC)).total_seconds()
+                    await asyncio.sleep(max(life * RENEW_AFTER, RETRY_SECONDS))
             except FleetError as error:
                 _log.warning("cannot get a serving certificate", error=str(error))
                 if not config.kubelet_cert_file:

@@ -64,7 +64,7 @@ class PodControllers:
 
     def _route(self, uid: str) -> None:
         pod = self._pods.get(uid)
-        if not pod or pod.deleting:
+        if not pod or pod.deleting or self._removal.is_outlived(pod):
             self._remove.queue.add(uid)
         elif pod.status.finished:
             return

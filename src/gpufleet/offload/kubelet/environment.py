@@ -6,7 +6,7 @@ from gpufleet.api.errors import InputError
 from gpufleet.api.meta import Manifest
 from gpufleet.offload.kubelet.config import Config
 from gpufleet.offload.kubelet.sources import Holder, Sources
-from gpufleet.offload.pod import ConfigMap, Container, KeyRef, Secret, ValueFrom, expand
+from gpufleet.offload.pod import ConfigMap, Container, KeyRef, Secret, ValueFrom, expand, referenced
 
 
 class _Metered(Mapping[str, str]):
@@ -55,9 +55,17 @@ def resolve_container(container: Container, manifest: Manifest, sources: Sources
         manifest[key] = [expand(word, known) for word in manifest[key]]
     for mount in manifest.get("volumeMounts", ()):
         if expression := mount.pop("subPathExpr", ""):
-            mount["subPath"] = path = expand(expression, known)
-            if not path or path.startswith("/") or ".." in path.split("/"):
-                raise InputError(f"subPathExpr {expression} does not give a path inside its volume")
+            mount["subPath"] = _sub_path(expression, known)
+
+
+def _sub_path(expression: str, known: Mapping[str, str]) -> str:
+    """As with the kubelet, a variable with no value is an error: pods would otherwise share one folder."""
+    if unset := [name for name in referenced(expression) if not known.get(name)]:
+        raise InputError(f"subPathExpr {expression} has no value for {', '.join(unset)}")
+    path = expand(expression, known)
+    if path.startswith("/") or ".." in path.split("/"):
+        raise InputError(f"subPathExpr {expression} does not give a path inside its volume")
+    return path
 
 
 def _chosen(config_map: KeyRef | None, secret: KeyRef | None) -> tuple[Holder, KeyRef] | None:

@@ -1,5 +1,6 @@
 """Fetches what a pod refers to."""
 
+import re
 import time
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -19,6 +20,7 @@ MAX_TOKEN_SECONDS = 24 * 3600
 _EXTENDED_SECONDS = 3607
 _ROOT_CA = (ConfigMap, "kube-root-ca.crt")
 _ROOT_CA_SECONDS = 60
+_NAME = re.compile(r"[a-z0-9][-.a-z0-9]*")
 _ACCOUNT = Kind("v1", "ServiceAccount", "serviceaccounts")
 
 
@@ -42,6 +44,8 @@ class Gatherer:
 
     async def _files(self, holder: Holder, name: str, namespace: str) -> dict[str, bytes] | None:
         """Read afresh for each pod, but for the cluster's CA, which every pod mounts."""
+        if not _NAME.fullmatch(name):
+            return None  # the API server lets a volume name anything, even `../`
         if (holder, name) == _ROOT_CA:
             if given := self._settings.config.kubernetes_api_ca_crt:
                 return {"ca.crt": given.encode()}

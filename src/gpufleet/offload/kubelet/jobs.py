@@ -1,15 +1,18 @@
 """What the site last said of each pod's job."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from itertools import count
 
+import msgspec
 import structlog
 
 from gpufleet.offload import protocol
 from gpufleet.offload.kubelet.contact import Contact
 from gpufleet.offload.kubelet.link import Link, NotSent, SiteError, decoded
 from gpufleet.offload.kubelet.objects import BoundPod
+from gpufleet.offload.kubelet.settings import Settings
 from gpufleet.offload.kubelet.status import knows
 from gpufleet.offload.protocol import Changes, PodStatus
 
@@ -23,30 +26,30 @@ _log = structlog.get_logger()
 class Jobs:
     """A gpufleet site sends its changes. Pods that it does not list, and all pods of other sites, are asked about."""
 
-    def __init__(self, link: Link, contact: Contact, poll_seconds: float) -> None:
+    def __init__(self, link: Link, contact: Contact, settings: Settings) -> None:
         self.reports: dict[str, PodStatus] = {}
-        # The pods of which a gpufleet site has said that it has no record.
-        self.lost: set[str] = set()
+        # The pods of which a gpufleet site has said that it has no record, and since when on the monotonic clock.
+        self.lost: dict[str, float] = {}
         self.on_change: Callable[[str], None] = lambda _: None
         self._link = link
         self._contact = contact
-        self._poll_seconds = poll_seconds
+        self._poll_seconds = settings.poll_seconds
+        self._namespaces = settings.namespaces
         self._listed: set[str] = set()
         self._answers_batches = False
         self._asked_alone: dict[str, int] = {}
         self._turns = count(1)
 
     def note(self, report: PodStatus) -> None:
-        if report != self.reports.get(report.uid):
+        if self.lost.pop(report.uid, None) or report != self.reports.get(report.uid):
             self.reports[report.uid] = report
-            self.lost.discard(report.uid)
             self.on_change(report.uid)
 
     def forget(self, uid: str) -> None:
         self.reports.pop(uid, None)
         self._asked_alone.pop(uid, None)
         self._listed.discard(uid)
-        self.lost.discard(uid)
+        self.lost.pop(uid, None)
 
     async def follow(self) -> None:
         cursor = ""
@@ -80,6 +83,7 @@ class Jobs:
             await asyncio.sleep(self._poll_seconds)
             if not self._contact.reachable:
                 self._answers_batches = False  # another program may be there when it returns
+                self.lost.clear()
             elif pods := [pod for pod in unfinished() if pod.uid not in self._listed]:
                 await self._ask_about(pods)
 
@@ -115,14 +119,16 @@ class Jobs:
     async def ask(self, pods: Sequence[BoundPod]) -> set[str]:
         """Gives the UIDs of those that the site knows."""
         extended = self._contact.extended
-        answer = await self._link.call("GET", "/status", [pod.as_question() for pod in pods])
+        # Each is encoded at once, so that a batch of thousands stays small.
+        questions = [msgspec.Raw(msgspec.json.encode(pod.as_question(self._namespaces))) for pod in pods]
+        answer = await self._link.call("GET", "/status", questions)
         asked = {pod.uid for pod in pods}
         reports = [each for each in decoded(answer, list[PodStatus]) if each.uid in asked and knows(each)]
         for report in reports:
             if report.uid not in self._listed:
                 self.note(report)
         known = {report.uid for report in reports}
-        for uid in asked - known - self._listed if extended else ():
-            self.lost.add(uid)
+        for uid in asked - known - self._listed - self.lost.keys() if extended else ():
+            self.lost[uid] = time.monotonic()
             self.on_change(uid)
         return known

@@ -36,7 +36,7 @@ async def lead(process: Process, settings: Settings, link: Link) -> None:
     certificate.on_change = registration.refresh
     cache = process.watch(BoundPod, fields=f"spec.nodeName={settings.node}")
     owner = f"{system.metadata.uid}/{settings.node}"
-    pods = Pods(client, settings, owner, cache, link, contact, Jobs(link, contact, settings.poll_seconds))
+    pods = Pods(client, settings, owner, cache, link, contact, Jobs(link, contact, settings))
     controllers = PodControllers(pods, registration.capacity)
     await process.synced()
     registration.check_name()

@@ -1,8 +1,8 @@
 """A pod of the virtual node, as the cache keeps it."""
 
+from collections.abc import Container
 from datetime import datetime
 from functools import lru_cache
-from typing import Any
 
 import msgspec
 from msgspec import field
@@ -99,19 +99,21 @@ class BoundPod(Object, kw_only=True):
         lists = (self.metadata.annotations.get(key, "") for key in _WITHHOLDING)
         return {name.strip() for names in lists for name in names.split(",")}
 
-    def whole(self) -> Manifest:
-        """A copy to change or send."""
-        pod: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))
-        pod["status"] = {"phase": self.status.phase}
-        return {"apiVersion": "v1", "kind": "Pod", **pod}
-
     def offloaded(self) -> Manifest:
-        """The same without the withheld containers."""
-        pod, withheld = self.whole(), self.withheld
-        for key in pod["spec"].keys() & {"containers", "initContainers"}:
-            pod["spec"][key] = [each for each in pod["spec"][key] if each["name"] not in withheld]
-        return pod
+        """A copy to change or send, without the withheld containers."""
+        spec, withheld = msgspec.json.decode(self.raw_spec), self.withheld
+        for key in spec.keys() & {"containers", "initContainers"}:
+            spec[key] = [each for each in spec[key] if each["name"] not in withheld]
+        metadata, status = msgspec.to_builtins(self.metadata), {"phase": self.status.phase}
+        return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec, "status": status}
 
-    def as_question(self) -> msgspec.Raw:
-        """Encoded at once, so that a batch of thousands stays small."""
-        return msgspec.Raw(msgspec.json.encode(self.offloaded()))
+    def as_question(self, namespaces: Container[str]) -> Manifest:
+        """For a status or a delete. Anyone can give a pod a JobID, so one from another namespace is only named."""
+        pod = self.offloaded()
+        if self.metadata.namespace not in namespaces:
+            pod["metadata"] = {"name": self.name, "namespace": self.metadata.namespace, "uid": self.uid}
+            pod["spec"] = {
+                key: [{"name": each["name"], "image": ""} for each in pod["spec"].get(key, ())]
+                for key in ("initContainers", "containers")
+            }
+        return pod

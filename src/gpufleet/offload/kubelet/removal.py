@@ -1,4 +1,4 @@
-"""Removes the job of a pod that is deleted, and only then lets the pod go."""
+"""Removes the job of a pod that has failed or is deleted. Only then may a deleted pod go."""
 
 from http import HTTPStatus
 
@@ -35,6 +35,13 @@ class Removal:
             return None
         return seconds - (now() - pod.status.start_time).total_seconds()
 
+    def is_outlived(self, pod: BoundPod) -> bool:
+        """A pod never comes back from Failed, whoever put it there, and its controller may have replaced it."""
+        report = self._pods.jobs.reports.get(pod.uid)
+        if pod.status.phase != "Failed" or not report:
+            return False
+        return report.gpufleet.owner == self._pods.owner and not status.is_over(report)
+
     async def reconcile(self, uid: str) -> float | None:
         pods = self._pods
         if uid in pods.submitting:
@@ -44,11 +51,16 @@ class Removal:
             return await self._remove_orphan(uid)
         if pod.deleting:
             return await self._let_go(pod)
+        if self.is_outlived(pod):
+            await self._delete_job(pod.as_question(pods.settings.namespaces))
+            pods.jobs.forget(uid)
+            await record_event(pods.client, pod, "JobRemoved", "the pod has failed, so its job was ended", warning=True)
+            return None
         if (left := self.deadline_left(pod)) is None or not pods.contact.reachable:
             return None
         if left > 0:
             return left
-        await self._delete_job(pod.offloaded())
+        await self._delete_job(pod.as_question(pods.settings.namespaces))
         await pods.fail(pod, "DeadlineExceeded", "the pod was active for longer than its activeDeadlineSeconds")
         return None
 
@@ -61,7 +73,7 @@ class Removal:
             if not pod.status.finished and pods.doubt_left(pod):
                 return pods.settings.poll_seconds
             try:
-                await self._delete_job(pod.offloaded())
+                await self._delete_job(pod.as_question(pods.settings.namespaces))
             except SiteError as error:
                 note = f"the pod stays until the site confirms that its job is gone: {error}"
                 await record_event(pods.client, pod, "DeletionDelayed", note, warning=True)
@@ -84,7 +96,7 @@ class Removal:
         pods = self._pods
         report = pods.jobs.reports.get(uid)
         if pod := self._vanished.get(uid):
-            await self._delete_job(pod.offloaded())
+            await self._delete_job(pod.as_question(pods.settings.namespaces))
             del self._vanished[uid]
         elif report and report.gpufleet.owner == pods.owner:
             # The cache's word is not enough to end a job.

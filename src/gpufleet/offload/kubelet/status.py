@@ -25,6 +25,11 @@ def knows(report: PodStatus) -> bool:
     return bool(report.job_id) or any(each.state != _UNKNOWN for each in report.containers + report.init_containers)
 
 
+def is_over(report: PodStatus) -> bool:
+    failed_early = any(each.state.terminated and not _succeeded(each.state) for each in report.init_containers)
+    return failed_early or all(each.state.terminated for each in report.containers)
+
+
 def waiting(pod: BoundPod, reason: str, message: str, now: datetime) -> Status:
     """For a pod that has no job yet."""
     state = ContainerState(waiting=Waiting(reason, message[:MAX_MESSAGE]))

@@ -1,13 +1,19 @@
 """Keeps the status of each pod that has a job."""
 
+import time
+
 from gpufleet.api.meta import Manifest
 from gpufleet.kube.controller import now
+from gpufleet.kube.events import record_event
 from gpufleet.offload.kubelet import status
 from gpufleet.offload.kubelet.link import SiteError
 from gpufleet.offload.kubelet.objects import FINALIZER, JOB_ANNOTATION, BoundPod, Status
 from gpufleet.offload.kubelet.pods import DOUBT_SECONDS, Pods
 from gpufleet.offload.kubelet.submission import IN_DOUBT
 from gpufleet.offload.protocol import PodStatus
+
+# A site that was started before its file system was mounted knows no job. That should not fail every pod at once.
+LOST_SECONDS = 600
 
 
 async def track(pods: Pods, uid: str) -> float | None:
@@ -16,6 +22,10 @@ async def track(pods: Pods, uid: str) -> float | None:
         return None
     report = pods.jobs.reports.get(uid)
     if uid in pods.jobs.lost and pod.job_id:
+        if pod.status.start_time and (left := pods.jobs.lost[uid] + LOST_SECONDS - time.monotonic()) > 0:
+            note = f"the site has no record of job {pod.job_id}; the pod fails if that lasts {LOST_SECONDS} s"
+            await record_event(pods.client, pod, "JobUnknown", note, warning=True)
+            return left
         message = f"the site has no record of job {pod.job_id}, which annotation {JOB_ANNOTATION} names"
         await pods.fail(pod, "JobLost", message)
     elif report:
