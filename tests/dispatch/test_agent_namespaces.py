@@ -121,12 +121,49 @@ async def test_a_chart_runs_in_its_own_namespace_under_a_quota_and_is_cleared(ri
     assert await rig.client.get(Namespace, instance) is None
 
 
+async def test_evicting_a_pod_that_has_done_its_work_ends_nothing(rig):
+    main = {"containers": [{"name": "c", "image": "i"}]}
+    pods = {"server": main, "setup": main | {"restartPolicy": "Never"}}
+    rig.hub.answers["chart"] = chart(
+        **{
+            name: json.dumps({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec})
+            for name, spec in pods.items()
+        }
+    )
+    await rig.start(charts=rig.charts)
+    message = await rig.send(function(launch=rig.chart))
+    [instance] = ids_of(message)
+    await rig.set_pod("setup", {"phase": "Succeeded"}, instance)
+    await rig.request(message, lambda status: status.instances and status.instances[0].succeeded_pods)
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": "setup"}}
+    await rig.client.request("POST", path_of(POD, instance, "setup", "eviction"), body=eviction)
+    await rig.set_pod("server", ready(), instance)
+    await rig.reported(instance, "running")
+    assert (await rig.request(message)).status.instances[0].state == "running"
+
+
+async def test_a_launch_that_is_repeated_does_not_double_what_a_chart_names_at_random(rig):
+    rig.hub.answers["chart"] = chart(job=TRAINER.replace("{name: j}", "{name: j{{ randNumeric 9 }}}"))
+    await rig.start(charts=rig.charts)
+    message = await rig.send(task(**rig.chart))
+    [instance] = ids_of(message)
+    await rig.reported(instance, "starting")
+    await rig.stop()
+    # As a kill before the instances are recorded leaves it.
+    unrecorded = {"status": {"phase": "RequestPending", "instances": None}}
+    await rig.change(WorkloadRequest.KIND, name_of(message), unrecorded, subresource="status")
+    await rig.start(charts=rig.charts)
+    await rig.request(message, lambda status: status.instances)
+    assert len(await rig.names(Job.KIND, instance)) == 1
+
+
 async def test_a_bad_chart_is_reported_with_its_cause_and_leaves_nothing(rig):
     await rig.start(charts=rig.charts)
     role = "{apiVersion: rbac.authorization.k8s.io/v1, kind: ClusterRole, metadata: {name: all}}"
     for answer, named in (
         (chart(server=SERVER, role=role), "ClusterRole all is refused"),
-        (chart(a='{{ fail "no model" }}'), "no model"),
+        (chart(a='{{ fail "hunter2" }}'), "hunter2"),
+        (chart(a='{{ repeat 600000000 "x" | sha256sum }}'), "MiB of memory"),
         (404, "404"),
     ):
         rig.hub.answers["chart"] = answer
@@ -137,6 +174,7 @@ async def test_a_bad_chart_is_reported_with_its_cause_and_leaves_nothing(rig):
             and named in report["healthInfo"]["errorLog"]
         )
         assert await rig.client.get(Namespace, instance) is None
+    assert "hunter2" not in str(await rig.requests())
     outside = await rig.send(function(launch={"helmChart": f"{rig.hub.url}/other/model-1.0.0.tgz"}))
     request = await rig.request(outside, lambda status: status.finished_at)
     assert "allowedPrefixes" in request.status.conditions[0].message

@@ -207,6 +207,34 @@ async def test_a_full_gpu_type_stops_creations_and_not_terminations(rig):
     await rig.pod(ids_of(second)[0])
 
 
+async def test_a_slow_chart_does_not_hold_up_terminations(rig, monkeypatch, tmp_path):
+    monkeypatch.setattr("gpufleet.dispatch.agent.requests.WORKERS", 1)
+    rig.helm = tmp_path / "helm"
+    rig.helm.write_text("#!/bin/sh\nexec sleep 600\n")
+    rig.helm.chmod(0o755)
+    await rig.start(charts={"allowedPrefixes": [rig.hub.url]})
+    message = function()
+    [instance] = await rig.running(message)
+    await rig.send(function(launch={"helmChart": f"{rig.hub.url}/charts/slow.tgz"}))
+    await rig.until(lambda: rig.hub.of("chart"))
+    await rig.send(termination(message))
+    await rig.ended(instance)
+
+
+async def test_a_failure_to_sign_in_is_waited_out_and_an_unforeseen_one_is_not(rig, monkeypatch):
+    def fail(*_):
+        raise OverflowError("hunter2")
+
+    await rig.start({"refusedObjectsSeconds": 0})
+    await rig.running(function())
+    monkeypatch.setattr("gpufleet.dispatch.agent.launching.container_pod", fail)
+    rig.credential.write_text("")
+    message = await rig.send(function())
+    await rig.request(message, lambda status: "cannot sign in" in str(status.conditions))
+    rig.credential.write_text("key-2")
+    assert (await rig.ended(ids_of(message)[0]))["healthInfo"]["errorLog"] == "launching it raised OverflowError"
+
+
 async def test_our_hub_gets_back_what_does_not_fit_or_needs_closed_services(rig):
     for stream in protocol.STREAM_SUBJECTS:
         name, subject = protocol.consumer_name(stream, rig.cluster), protocol.consumer_filter(stream, rig.cluster)

@@ -1,5 +1,6 @@
 """The agent's decisions, with no server."""
 
+import contextlib
 import copy
 import json
 from datetime import UTC, datetime, timedelta
@@ -13,17 +14,20 @@ from gpufleet.api.workload import Instance, InstanceState
 from gpufleet.dispatch import messages
 from gpufleet.dispatch.agent.bundle import bundle
 from gpufleet.dispatch.agent.capacity import room
-from gpufleet.dispatch.agent.causes import excerpt
+from gpufleet.dispatch.agent.causes import Ending, excerpt
+from gpufleet.dispatch.agent.evidence import blame_storage
 from gpufleet.dispatch.agent.helm import check_allowed
+from gpufleet.dispatch.agent.inbox import QueueError
 from gpufleet.dispatch.agent.instance_types import gpus_to_register
 from gpufleet.dispatch.agent.intake import request_for
 from gpufleet.dispatch.agent.launch import read_launch
 from gpufleet.dispatch.agent.objects import Card, InstancePod, Slice
 from gpufleet.dispatch.agent.offers import Route, gpu_name, offers_of
 from gpufleet.dispatch.agent.placement import Placer, Target, targets
-from gpufleet.dispatch.agent.progress import Sight, next_ending
-from gpufleet.dispatch.agent.settings import Timeouts, load_settings
-from tests.dispatch.builders import TYPE, artifact, container, function, node, resource_slice, settings, task
+from gpufleet.dispatch.agent.progress import Sight, next_ending, observed
+from gpufleet.dispatch.agent.settings import Scheduler, Timeouts, load_settings
+from gpufleet.dispatch.protocol import Queue
+from tests.dispatch.builders import TYPE, artifact, b64, container, function, node, resource_slice, settings, task
 from tests.support import CORPUS, gpufleet
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
@@ -170,12 +174,20 @@ LIMITED = {"fields": task(maxRuntimeDuration="PT1M")}
         ("degraded-worker", 360, READY | one(name="utils", **BEGUN), LIMITED),
         ("instance-terminated-admission-error", 0, {"phase": "Failed", "reason": "UnexpectedAdmissionError"}, {}),
         ("failed", 0, {"phase": "Failed", "reason": "Evicted"}, {}),
+        ("failed", 0, {"phase": "Succeeded"}, {"state": InstanceState.RUNNING}),
         ("utils-pod-not-found", 0, READY, {"lost_pod": "utils"}),
     ],
 )
 def test_each_cause_ends_an_instance_at_its_time_and_not_before(cause, seconds, status, options):
     assert ending(status, seconds, **options) == cause
     assert not seconds or ending(status, seconds - 1, **options) is None
+
+
+async def test_a_pod_that_waits_for_its_model_cache_is_not_short_of_gpus():
+    _, request = taken(function())
+    request.status.cache = "models"
+    waiting = Ending(START, "instance-terminated-no-capacity", "1 node(s) had volume node affinity conflict")
+    assert (await blame_storage(None, request, "", waiting)).cause == "model-cache-failure"
 
 
 def test_old_restarts_do_not_end_a_ready_instance():
@@ -261,11 +273,71 @@ def bundled(*rendered, route=None, options=ALLOWING, **fields):
         (deployment(metadata={"annotations": {"nvsnap.io/restore-from": "theirs"}}), "restore-from"),
         (deployment(metadata={"labels": {"gxcache.nvcf.nvidia.com/inject": "true"}}), "GXCache"),
         (other("ConfigMap"), "has 0"),
+        (other("ConfigMap", metadata={"name": "x", "labels": ["a"]}), "malformed"),
+        (other("Job", "batch/v1", spec={"completions": 1001} | deployment()["spec"]), "1001 completions"),
     ],
 )
 def test_a_tenants_manifest_gets_no_more_rights(item, named):
     with pytest.raises(InputError, match=named):
         bundled(item)
+
+
+@pytest.mark.parametrize(("kind", "field"), [("ConfigMap", "configMapRef"), ("Secret", "secretRef")])
+def test_a_chart_cannot_name_its_gpus_through_another_object(kind, field):
+    source = other(kind, data={"VISIBLE_DEVICES": "YWxs"})
+    bundled(source, deployment(main={"envFrom": [{field: {"name": "x"}}]}))
+    with pytest.raises(InputError, match="NVIDIA_VISIBLE_DEVICES"):
+        bundled(source, deployment(main={"envFrom": [{field: {"name": "x"}, "prefix": "NVIDIA_"}]}))
+
+
+def test_a_chart_cannot_read_the_agents_secrets():
+    fields = {"requestId": "r", "messageBatchId": "b"}
+    fields["environment"] = {"SIDECAR_REGISTRY_CREDENTIAL": b64({"auths": {"r.example": {"auth": "YTpi"}}})}
+    names = [each["metadata"]["name"] for each in bundled(deployment(), **fields).objects if each["kind"] == "Secret"]
+    assert len(names) == 2
+    for name in names:
+        for reader in (
+            deployment(volumes=[{"name": "v", "secret": {"secretName": name}}]),
+            deployment(volumes=[{"name": "v", "projected": {"sources": [{"secret": {"name": name}}]}}]),
+            deployment(main={"envFrom": [{"secretRef": {"name": name}}]}),
+            deployment(main={"env": [{"name": "A", "valueFrom": {"secretKeyRef": {"name": name, "key": "k"}}}]}),
+        ):
+            with pytest.raises(InputError, match=f"the agent's Secret {name}"):
+                bundled(reader, **fields)
+
+
+@pytest.mark.parametrize("key", ["kai.scheduler/queue", "priorityClassName", "gpu-fraction"])
+def test_a_chart_cannot_steer_the_scheduler(key):
+    options = msgspec.structs.replace(ALLOWING, scheduler=Scheduler("kai-scheduler", "q"))
+    with pytest.raises(InputError, match=key):
+        bundled(deployment() | {"metadata": {"name": "d", "labels": {key: "1"}}}, options=options)
+
+
+def test_a_jobs_finished_pods_hold_no_gpus_and_count_after_they_are_gone():
+    def pod(name, status):
+        metadata = {"name": name, "annotations": {"gpufleet.dev/gpus": "1"}}
+        spec = {"nodeName": "n", "restartPolicy": "Never"}
+        return msgspec.convert({"metadata": metadata, "spec": spec, "status": status}, InstancePod)
+
+    _, request = taken(task(**CHART))
+    request.status.finishing_pods = 2
+    instance, done = Instance("i", InstanceState.STARTING, START), {"phase": "Succeeded"}
+    instance = observed(request, instance, Sight(True, False, [pod("a", done), pod("b", READY)]), START)
+    assert instance.gpus_by_node == {"n": 1}
+    sight = Sight(True, False, [pod("b", done)])
+    assert (
+        next_ending(request, observed(request, instance, sight, START), sight, Timeouts(), START).cause == "completed"
+    )
+
+
+async def test_an_sqs_queue_that_cannot_be_used_does_not_keep_the_others_shut(monkeypatch):
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    from gpufleet.dispatch.agent.sqs_queues import Sqs
+
+    async with contextlib.AsyncExitStack() as stack:
+        receive = await Sqs(stack, 30).open(Queue(url="http://127.0.0.1/q"))
+        with pytest.raises(QueueError, match="no credentials"):
+            await receive()
 
 
 def test_a_multi_node_chart_gets_claims_where_gpus_come_by_dra():
@@ -276,12 +348,18 @@ def test_a_multi_node_chart_gets_claims_where_gpus_come_by_dra():
     assert pod["resourceClaims"][0]["resourceClaimTemplateName"] == by_kind["ResourceClaimTemplate"]["metadata"]["name"]
     assert pod["containers"][0]["resources"] == {"limits": {}, "claims": [{"name": "gpus-0"}]}
     assert by_kind["ResourceQuota"]["spec"]["hard"]["gpu.gpufleet.dev.deviceclass.resource.k8s.io/devices"] == "2"
+    assert {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"} in pod["containers"][0]["env"]
     assert made.serving_pods == 2
 
 
 @pytest.mark.parametrize(
     ("line", "named"),
-    [("gxCache: true", "GXCache needs"), ("lowLatencyStreaming: true", "low-latency"), ("natsURL: x", "is it natsUrl")],
+    [
+        ("gxCache: true", "GXCache needs"),
+        ("lowLatencyStreaming: true", "low-latency"),
+        ("natsURL: x", "is it natsUrl"),
+        ("environment: {SIDECAR_REGISTRY_CREDENTIAL: x}", "is a credential"),
+    ],
 )
 def test_bad_settings_are_named(tmp_path, line, named):
     (tmp_path / "config").write_text(f"hubUrl: https://hub.example\nclusterId: c\n{line}\n")

@@ -81,3 +81,7 @@ def test_durations():
     for bad in ("P", "PT", "2h", "P1M", "PT-1S"):
         with pytest.raises(InputError, match="ISO 8601"):
             messages.duration_seconds(bad, "d")
+
+
+def test_the_rest_of_a_value_on_several_lines_does_not_become_a_name():
+    assert messages.decode_environment(messages.to_base64(b"KEY=first\nhunter2\n")) == {"KEY": "first"}

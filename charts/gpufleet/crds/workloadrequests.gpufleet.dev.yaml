@@ -214,6 +214,11 @@ spec:
                     container:
                       type: string
                       description: The container whose log the hub gets.
+                    succeededPods:
+                      type: array
+                      items:
+                        type: string
+                      description: Its pods that have done their work, and may since be gone.
                     shortSince:
                       type: string
                       format: date-time

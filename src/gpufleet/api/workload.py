@@ -73,6 +73,7 @@ class Instance(Model):
     cause: Annotated[str, doc("Why it ends.")] = ""
     message: Annotated[str, doc("The evidence. A container's log may hold secrets, and goes only to the hub.")] = ""
     container: Annotated[str, doc("The container whose log the hub gets.")] = ""
+    succeeded_pods: Annotated[tuple[str, ...], doc("Its pods that have done their work, and may since be gone.")] = ()
     short_since: Annotated[Time | None, doc("Since when it has had too few ready pods, after running.")] = None
 
     @property

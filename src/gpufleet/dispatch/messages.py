@@ -185,7 +185,7 @@ def decode_environment(text: str) -> dict[str, str]:
         lines = from_base64(text, "environment").decode("utf-8-sig").split("\n")
     except UnicodeDecodeError:
         raise InputError("environment is not UTF-8") from None
-    pairs = (line.strip().partition("=") for line in lines if line.strip())
+    pairs = (line.strip().partition("=") for line in lines if "=" in line)
     return {key.strip(): _unquoted(value) for key, _, value in pairs}
 
 

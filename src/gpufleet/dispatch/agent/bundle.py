@@ -48,6 +48,8 @@ def _bundle(launch: Launch, rendered: list[Manifest], placer: Placer, size: Inst
     items = [tenant.admitted(each, settings) for each in given]
     if len({(each["kind"], each["metadata"]["name"]) for each in items}) < len(items):
         raise InputError("two objects have the same kind and name")
+    secrets = [variables_secret(request.name, launch), *registry_secrets(request.name, launch, settings)]
+    tenant.check_sources(items, {each["metadata"]["name"] for each in secrets})
     workloads = [(item, template) for item in items if (template := tenant.pod_template(item))]
     result = _counted(workloads, placer)
     wants_models = launch.message.launch_specification.cache_artifacts and launch.init_image
@@ -76,8 +78,7 @@ def _bundle(launch: Launch, rendered: list[Manifest], placer: Placer, size: Inst
     result.bare_pods = tuple(each["metadata"]["name"] for each in items if each["kind"] == "Pod")
     result.objects = [
         *_limits(placer, size, cached=bool(cache)),
-        variables_secret(request.name, launch),
-        *registry_secrets(request.name, launch, settings),
+        *secrets,
         *([storage.claim(storage.SHARED_CLAIM, shared.class_name, shared.size, "ReadWriteMany")] if shared else []),
         *placer.templates.values(),
         *sorted(items, key=lambda each: tenant.KINDS.index((each["apiVersion"], each["kind"]))),
@@ -102,6 +103,10 @@ def _counted(workloads: list[tuple[Manifest, Manifest]], placer: Placer) -> Bund
         raise InputError(f"its pods ask for {gpus} GPUs, and instance type {spec.instance_type} has {spec.gpus}")
     if not 0 < result.serving_pods <= tenant.MAX_PODS:
         raise InputError(f"it must have 1 to {tenant.MAX_PODS} pods, and has {result.serving_pods}")
+    if result.finishing_pods > tenant.MAX_COMPLETIONS:
+        raise InputError(
+            f"its Jobs have {result.finishing_pods} completions, and the limit is {tenant.MAX_COMPLETIONS}"
+        )
     if spec.type is WorkloadType.TASK and not result.finishing_pods:
         raise InputError("a task needs a Job, or a Pod that is not restarted: nothing in this one would ever finish")
     return result

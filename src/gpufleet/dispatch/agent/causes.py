@@ -75,6 +75,8 @@ def endings(
             yield Ending(due, cause, f"container {container.name} {message}", pod.name, container.name)
     if status.phase == "Failed":
         yield Ending(created, FAILED, status.message or "the pod failed", pod.name)
+    elif status.phase == "Succeeded":
+        yield Ending(created, FAILED, status.message or "the pod was stopped, and will not run again", pod.name)
     elif not pod.spec.node_name:
         why = pod.condition("PodScheduled").message or "no scheduler has answered"
         due = after(created, spec.max_queued_seconds or limits.scheduling_seconds)

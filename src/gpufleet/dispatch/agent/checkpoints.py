@@ -1,5 +1,6 @@
 """Checkpoints of warm functions, through an NvSnap server. Whatever goes wrong here, a pod just starts cold."""
 
+import asyncio
 import ssl
 from http import HTTPStatus
 from typing import Literal
@@ -27,6 +28,8 @@ RESTORE_FROM = "nvsnap.io/restore-from"
 ON_WARM = "nvsnap.io/checkpoint-on-warm"
 CAPTURE = "nvsnap.io/capture"
 POLL_SECONDS = 2
+# A launch waits for this, and holds a worker.
+LOOK_UP_SECONDS = 3
 CAPTURE_SECONDS = 3600
 RETRY_SECONDS = 600
 
@@ -142,7 +145,10 @@ class Checkpoints:
     async def _call(self, method: str, path: str, body: Manifest | None = None) -> _Checkpoint | None:
         url = f"{self._options.url.rstrip('/')}/api/v1/checkpoints{path}"
         try:
-            async with self._session.request(method, url, json=body, **self._reach) as response:
+            async with (
+                asyncio.timeout(LOOK_UP_SECONDS if method == "GET" else None),
+                self._session.request(method, url, json=body, **self._reach) as response,
+            ):
                 if response.status == HTTPStatus.NOT_FOUND:
                     return None
                 response.raise_for_status()

@@ -36,7 +36,7 @@ class Follower:
         self._wake = wake
         self._condemned: dict[str, tuple[str, str]] = {}
         self._reposts: set[str] = set()
-        self._evicted: dict[str, str] = {}
+        self._evicted: dict[str, dict[str, str]] = {}  # by instance, each evicted pod's node
         caches.pods.subscribe(self._note_eviction)
 
     def condemn(self, instance_id: str, cause: str, message: str) -> None:
@@ -58,7 +58,7 @@ class Follower:
         if pod and (pod.deleting or not new) and causes.evicted(pod):
             instance_id = pod.metadata.labels.get(INSTANCE, "")
             if instance_id in (pod.name, pod.metadata.namespace):
-                self._evicted[instance_id] = pod.spec.node_name
+                self._evicted.setdefault(instance_id, {})[pod.name] = pod.spec.node_name
 
     def stops(self, request: WorkloadRequest) -> dict[str, tuple[str, str]]:
         """The instances that are to end whatever their health, each with a cause and a message."""
@@ -140,7 +140,8 @@ class Follower:
         pods = [body] if isinstance(body, InstancePod) else self._caches.pods_in(instance.id) if body else []
         lost = ""
         if isinstance(body, Namespace) and instance.live:
-            for name in set(instance.bare_pods) - {pod.name for pod in pods if not pod.deleting}:
+            accounted = {*instance.succeeded_pods, *(pod.name for pod in pods if not pod.deleting)}
+            for name in set(instance.bare_pods) - accounted:
                 pod = await self._client.get(InstancePod, name, instance.id)
                 lost = lost or ("" if pod and not pod.deleting else name)
         return Sight(bool(body), bool(body and body.deleting), pods, lost, self._evictor(instance, pods))
@@ -148,7 +149,7 @@ class Follower:
     def _evictor(self, instance: Instance, pods: Sequence[InstancePod]) -> str:
         """The pod may have gone while the agent was away. Then a hold on its node is the only witness."""
         left = instance.gpus_by_node.keys() - {pod.spec.node_name for pod in pods if not pod.deleting}
-        seen = [self._evicted[instance.id]] if instance.id in self._evicted else []
+        seen = [node for pod, node in self._evicted.get(instance.id, {}).items() if pod not in instance.succeeded_pods]
         for node in (*seen, *left):
             if hold := self._caches.evicting_hold(node):
                 return f"NodeHold {hold}"
@@ -158,7 +159,7 @@ class Follower:
         """Marks, in `instances`, those that the hub has taken."""
         due = [at for at, each in enumerate(instances) if each.reported is not each.state or each.id in self._reposts]
         logs: dict[str, str] = {}
-        if any(instances[at].container for at in due):
+        if any(instances[at].container or instances[at].cause == causes.TERMINAL_ERROR for at in due):
             logs = await evidence.kept_logs(self._client, self._caches.workloads, request)
 
         async def tell(at: int) -> None:

@@ -1,6 +1,7 @@
 """Renders a tenant's chart with `helm template`, which gets no way to reach the cluster."""
 
 import asyncio
+import contextlib
 import os
 import re
 import ssl
@@ -22,6 +23,8 @@ RELEASE = "mini-service"
 MAX_CHART_BYTES = 20 << 20
 MAX_OUTPUT_BYTES = 4 << 20
 RENDER_SECONDS = 120
+# Two run at once, and must fit beside the agent in its container.
+MAX_MEMORY_BYTES = 320 << 20
 
 _PLAIN_URL = re.compile(r"(https?|oci)://[-.:\[\]\w]+(/[-+~:@\w][-+.~:@\w]*)+", re.ASCII)
 _PASSED_ON = ("PATH", "HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY", "https_proxy", "http_proxy", "no_proxy")
@@ -36,6 +39,14 @@ class Chart:
     @property
     def host(self) -> str:
         return self.url.partition("://")[2].partition("/")[0]
+
+
+class ChartError(InputError):
+    """What Helm said may quote the chart's values, so it is not in the message."""
+
+    def __init__(self, said: str) -> None:
+        super().__init__("helm template failed")
+        self.said = said
 
 
 def check_allowed(url: str, prefixes: Sequence[str]) -> None:
@@ -72,7 +83,7 @@ class Helm:
                     archive = home / "chart.tgz"
                     await self._download(chart, archive)
                 output = await self._run(home, "template", *arguments, RELEASE, str(archive))
-        return await asyncio.to_thread(parse_documents, output, "the rendered chart")
+            return await asyncio.to_thread(parse_documents, output, "the rendered chart")
 
     async def _download(self, chart: Chart, archive: Path) -> None:
         """Not with Helm, which takes a password only on its command line and a download of any size."""
@@ -92,6 +103,7 @@ class Helm:
 
     async def _run(self, home: Path, *arguments: str) -> bytes:
         environment = {key: os.environ[key] for key in _PASSED_ON if key in os.environ} | {"HOME": str(home)}
+        environment["GOMEMLIMIT"] = str(MAX_MEMORY_BYTES * 3 // 4)
         if self._local.ca_file:
             environment["SSL_CERT_FILE"] = str(self._local.ca_file.absolute())
         with (home / "errors").open("w+b") as errors:
@@ -107,6 +119,7 @@ class Helm:
                 )
             except OSError as error:
                 raise FleetError(f"cannot run {self._local.helm}: {error.strerror}") from None
+            too_large = asyncio.create_task(_kill_when_too_large(helm))
             try:
                 async with asyncio.timeout(RENDER_SECONDS):
                     assert helm.stdout
@@ -115,14 +128,30 @@ class Helm:
             except TimeoutError:
                 raise InputError(f"helm {arguments[0]} took more than {RENDER_SECONDS} s") from None
             finally:
+                too_large.cancel()
                 if helm.returncode is None:
-                    helm.kill()
+                    with contextlib.suppress(ProcessLookupError):
+                        helm.kill()
                     await helm.communicate()
+            if too_large.done() and not too_large.cancelled() and too_large.result():
+                raise InputError(f"helm {arguments[0]} took more than {MAX_MEMORY_BYTES >> 20} MiB of memory")
             if helm.returncode:
                 errors.seek(0)
-                said = errors.read(1000).decode(errors="replace").strip()
-                raise (FleetError if arguments[0] == "pull" else InputError)(f"helm {arguments[0]} failed: {said}")
+                said = errors.read(900).decode(errors="replace").strip()
+                raise FleetError(f"helm pull failed: {said}") if arguments[0] == "pull" else ChartError(said)
         return output
+
+
+async def _kill_when_too_large(process: asyncio.subprocess.Process) -> bool:
+    """The kernel would kill the agent with it. An rlimit does not hold Go, which reserves its memory beforehand."""
+    with contextlib.suppress(OSError):
+        while True:
+            resident, from_files = map(int, Path(f"/proc/{process.pid}/statm").read_text().split()[1:3])
+            if (resident - from_files) * os.sysconf("SC_PAGE_SIZE") > MAX_MEMORY_BYTES:
+                process.kill()
+                return True
+            await asyncio.sleep(0.02)
+    return False
 
 
 async def _at_most(stream: asyncio.StreamReader | aiohttp.StreamReader, limit: int, what: str) -> bytes:

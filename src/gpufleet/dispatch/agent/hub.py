@@ -54,7 +54,10 @@ class Hub:
         if time.monotonic() < self._quiet_until:
             raise HubError(0, f"no answer from the hub at {self._url}: timed out")
         path = route.format(cluster=self._cluster, **{key: quote(value, safe="") for key, value in ids.items()})
-        headers = self._headers | {"Authorization": f"Bearer {await self._sign_in.token()}"}
+        try:
+            headers = self._headers | {"Authorization": f"Bearer {await self._sign_in.token()}"}
+        except FleetError as error:
+            raise HubError(0, f"cannot sign in to the hub: {error}") from None
         data = None if body is None else msgspec.json.encode(body)
         try:
             async with self._session.request(

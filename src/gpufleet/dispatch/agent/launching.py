@@ -2,7 +2,10 @@
 
 import asyncio
 import time
+import zlib
 from collections.abc import Collection
+
+import msgspec
 
 from gpufleet.api.meta import Manifest, Object
 from gpufleet.api.workload import Form, WorkloadRequest
@@ -12,16 +15,16 @@ from gpufleet.dispatch.agent.caches import Caches
 from gpufleet.dispatch.agent.checkpoints import Checkpoints
 from gpufleet.dispatch.agent.cluster import Cluster
 from gpufleet.dispatch.agent.credentials import helper_job, pull_secrets, registry_secrets, variables_secret
-from gpufleet.dispatch.agent.helm import Helm
+from gpufleet.dispatch.agent.helm import Chart, Helm
 from gpufleet.dispatch.agent.labels import AGENT, INSTANCE, labels_of
 from gpufleet.dispatch.agent.launch import Launch
 from gpufleet.dispatch.agent.model_cache import ModelCaches
-from gpufleet.dispatch.agent.objects import Namespace
+from gpufleet.dispatch.agent.objects import Namespace, Secret
 from gpufleet.dispatch.agent.placement import Placer, targets
 from gpufleet.dispatch.agent.pods import container_pod
 from gpufleet.dispatch.agent.settings import Settings
 from gpufleet.dispatch.agent.surroundings import Surroundings, namespace_manifest
-from gpufleet.dispatch.agent.writes import all_of, create_once, patiently, with_metadata
+from gpufleet.dispatch.agent.writes import all_of, create_once, manifest, patiently, with_metadata
 from gpufleet.dispatch.messages import instance_ids
 
 # How long a claim template is taken to be still there.
@@ -105,11 +108,20 @@ class Launcher:
         if placer.pull_secrets and (helper := self._settings.credential_helper):
             await self._own(placer.request, helper_job(f"{name}-creds", placer.request.name, namespace, helper.image))
 
+    async def _render_once(self, request: WorkloadRequest, chart: Chart, instance_id: str) -> list[Manifest]:
+        """Charts make up names and passwords, so a launch that is repeated must go on with the same objects."""
+        name = f"{instance_id}-chart"
+        kept = await self._client.get(Secret, name, self._caches.workloads)
+        if kept and request.owns(kept):
+            return msgspec.json.decode(zlib.decompress(kept.data["objects.v1"]), type=list[Manifest])
+        rendered = await self._helm.render(chart, instance_id, await self._caches.kubernetes_version())
+        data = {"objects.v1": zlib.compress(msgspec.json.encode(rendered))}
+        await self._own(request, manifest("v1", "Secret", name, data=data))
+        return rendered
+
     async def _create_namespace(self, request: WorkloadRequest, launch: Launch, placer: Placer, cache: str) -> Bundle:
         name, labels = placer.instance_id, labels_of(request)
-        rendered = []
-        if launch.chart:
-            rendered = await self._helm.render(launch.chart, name, await self._caches.kubernetes_version())
+        rendered = await self._render_once(request, launch.chart, name) if launch.chart else []
         types = (each for gpu in self._cluster.inventory.gpus() for each in gpu.instance_types)
         size = next((each for each in types if each.name == request.spec.instance_type), None)
         made = await asyncio.to_thread(bundle, launch, rendered, placer, size, cache)

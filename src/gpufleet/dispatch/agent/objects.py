@@ -63,7 +63,8 @@ class InstancePod(Object, kw_only=True):
 
     @property
     def succeeded(self) -> bool:
-        return self.status.phase == "Succeeded"
+        """A pod that is always restarted gets this phase too, when its node shuts down."""
+        return self.status.phase == "Succeeded" and self.spec.restart_policy != "Always"
 
     def condition(self, type: str) -> Condition:
         return next((each for each in self.status.conditions if each.type == type), Condition(type, "Unknown"))

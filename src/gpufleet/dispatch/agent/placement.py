@@ -121,8 +121,8 @@ class Placer:
     def _equip(self, pod: Manifest, container: Manifest) -> None:
         count, route = gpus_of(container), self.target.route
         own = identity(self.request, self.instance_id)
-        if not count:
-            # CUDA's images ask for every GPU, and NVIDIA's runtime would give them.
+        if not (count and route.resource):
+            # CUDA's images ask for every GPU, and NVIDIA's runtime would give them. A claim's GPUs come by CDI.
             own.append({"name": VISIBLE_DEVICES, "value": "void"})
         names = {each["name"] for each in own}
         container["env"] = [*own, *(each for each in container.get("env") or () if each["name"] not in names)]

@@ -44,11 +44,13 @@ def observed(request: WorkloadRequest, instance: Instance, sight: Sight, now: da
     if sight.deleting or not sight.exists:
         return instance
     pods = [pod for pod in sight.pods if not pod.deleting]
+    done = {*instance.succeeded_pods, *(pod.name for pod in pods if pod.succeeded)}
     places: Counter[str] = Counter()
-    for pod in pods:
+    # A Job's pods follow one another on the same GPUs.
+    for pod in (each for each in pods if request.spec.form is Form.CONTAINER or not each.succeeded):
         if pod.spec.node_name and (gpus := pod.metadata.annotations.get(GPUS, "")).isdecimal():
             places[pod.spec.node_name] += int(gpus)
-    serves = sum(pod.ready or pod.succeeded for pod in pods) >= request.status.serving_pods
+    serves = len(done | {pod.name for pod in pods if pod.ready}) >= request.status.serving_pods
     ips = tuple(filter(None, (pods[0].status.host_ip, pods[0].status.pod_ip))) if pods and serves else instance.ips
     new = replace(instance, gpus_by_node=dict(+places), ips=ips)
     if serves and instance.state is InstanceState.STARTING:
@@ -56,6 +58,7 @@ def observed(request: WorkloadRequest, instance: Instance, sight: Sight, now: da
     elif new != instance:
         new.reported = None
     short = not serves and new.state is InstanceState.RUNNING and request.spec.form is not Form.CONTAINER
+    new.succeeded_pods = tuple(sorted(done))
     new.short_since = (instance.short_since or now) if short else None
     return new
 
@@ -81,7 +84,7 @@ def _endings(
         yield Ending(now, cause, f"its pod {sight.lost_pod} was deleted")
     pods = [pod for pod in sight.pods if not pod.deleting]
     done = [pod for pod in pods if pod.succeeded]
-    if spec.type is WorkloadType.TASK and done and len(done) >= status.finishing_pods:
+    if spec.type is WorkloadType.TASK and done and len(instance.succeeded_pods) >= status.finishing_pods:
         names = [each.name for each in done[0].status.container_statuses]
         yield Ending(now, protocol.COMPLETED, "", done[0].name, "task" if "task" in names else "".join(names[:1]))
     # In a chart a pod may be a newcomer to a running instance, so there it is the count of ready pods that is timed.
@@ -106,6 +109,7 @@ def ended(instance: Instance, cause: str, message: str, now: datetime, container
         cause=cause,
         message=excerpt(message),
         container=container,
+        succeeded_pods=(),
         short_since=None,
     )
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from msgspec.structs import replace
 
 from gpufleet.api.meta import Object, condition
-from gpufleet.api.workload import InstanceState, RequestPhase, WorkloadRequest, WorkloadType
+from gpufleet.api.workload import Form, InstanceState, RequestPhase, WorkloadRequest, WorkloadType
 from gpufleet.dispatch import protocol
 from gpufleet.dispatch.agent import metrics, progress
 from gpufleet.dispatch.agent.caches import Caches
@@ -33,6 +33,8 @@ class Requests:
         self, settings: Settings, caches: Caches, cluster: Cluster, inbox: Inbox, hub: Hub, start: Start
     ) -> None:
         self.controller = Controller("requests", self._measured, workers=WORKERS, max_backoff_seconds=5)
+        # A chart can take minutes to fetch and render, and terminations must not wait for a worker meanwhile.
+        self.installer = Controller("installs", self._install, workers=WORKERS, max_backoff_seconds=5)
         self.wake = self.controller.queue.add
         self.follower = Follower(settings, caches, cluster, hub, self.wake)
         self._settings = settings
@@ -90,12 +92,22 @@ class Requests:
             await self._terminate(request)
             return None
         if not request.status.instances:
-            return await self._start(request, self.follower.stops(request))
+            if request.spec.form is Form.CONTAINER:
+                return await self._start(request, self.follower.stops(request))
+            self.installer.queue.add(request.name)
+            return None
         request, again_in = await self.follower.follow(request)
         if all(each.reported is InstanceState.TERMINATED for each in request.status.instances):
             await remove_secrets(self._caches, request)
             await self._caches.write(request, replace(request.status, finished_at=now()))
         return again_in
+
+    async def _install(self, name: str) -> float | None:
+        request = self._caches.requests.get(name)
+        if not request or request.status.instances or request.status.finished_at:
+            return None
+        with metrics.event_errors.count_exceptions():
+            return await self._start(request, self.follower.stops(request))
 
     async def _terminate(self, request: WorkloadRequest) -> None:
         """The instances' own requests end them. This waits for that, and answers for those that nothing has."""

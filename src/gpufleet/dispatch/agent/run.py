@@ -85,7 +85,8 @@ async def run_agent(process: Process, settings: Settings, local: Local) -> None:
         await process.synced()
         presence.wake_all()
         surroundings.wake_all()
-        controllers = [requests.controller, presence.controller, inventory.labeller, surroundings.controller]
+        controllers = [requests.controller, requests.installer, presence.controller]
+        controllers += [inventory.labeller, surroundings.controller]
         if models:
             models.wake_request = requests.wake
             controllers.append(models.controller)

@@ -145,6 +145,9 @@ def load_settings(path: Path) -> Settings:
         if service := _CLOSED_SERVICES.get(key.lower()):
             raise InputError(f"{path}: {key}: {service} needs NVIDIA's closed services, and is not supported")
     settings = convert_strictly(documents[0], Settings, str(path))
+    for key in settings.environment:
+        if key.endswith(("_REGISTRY_CREDENTIAL", "_REGISTRIES_CREDENTIALS")):
+            raise InputError(f"{path}: environment: {key} is a credential, and every tenant's container would get it")
     for gpu in settings.gpus:
         if not (gpu.capacity and gpu.instance_types and all(each.gpu_count for each in gpu.instance_types)):
             raise InputError(f"{path}: gpus: {gpu.name} needs a capacity, and instanceTypes that each have a gpuCount")

@@ -21,6 +21,10 @@ def region_of(url: str) -> str:
     return found[0] if found else "us-east-1"
 
 
+async def _refuse(reason: str) -> list[Delivery]:
+    raise QueueError(reason)
+
+
 class Sqs:
     """Its clients close with `stack`. Queues with the same credentials share one."""
 
@@ -31,9 +35,16 @@ class Sqs:
         self._clients: dict[tuple[str, ...], Any] = {}
 
     async def open(self, queue: Queue) -> Receive:
+        """A queue that cannot be used fails as it is read, so that it does not keep the others shut."""
+        try:
+            return await self._open(queue)
+        except (ValueError, BotoCoreError) as error:
+            return partial(_refuse, f"SQS: cannot use {queue.url}: {error}")
+
+    async def _open(self, queue: Queue) -> Receive:
         # Without these the library would look for the machine's own.
         if not (queue.access_key_id and queue.secret_access_key):
-            raise QueueError(f"the hub gave no credentials for {queue.url}")
+            raise ValueError("the hub gave no credentials for it")
         parts = urlsplit(queue.url)
         key = (parts.netloc, queue.access_key_id, queue.session_token)
         if key not in self._clients:

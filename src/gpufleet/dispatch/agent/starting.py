@@ -8,9 +8,10 @@ import structlog
 from gpufleet.api.errors import FleetError, InputError
 from gpufleet.api.meta import condition
 from gpufleet.api.workload import Instance, InstanceState, RequestPhase, WorkloadRequest
-from gpufleet.dispatch.agent import causes, progress
+from gpufleet.dispatch.agent import causes, evidence, progress
 from gpufleet.dispatch.agent.bundle import Bundle
 from gpufleet.dispatch.agent.caches import Caches
+from gpufleet.dispatch.agent.helm import ChartError
 from gpufleet.dispatch.agent.hub import Hub, HubError
 from gpufleet.dispatch.agent.inbox import Inbox
 from gpufleet.dispatch.agent.launch import Launch, read_launch
@@ -125,19 +126,24 @@ class Starter:
             made, _ = await all_of([self._launcher.launch(request, launch, stops, cache), note_agreement()])
         except _Refused as error:
             return await self._record(request, dict.fromkeys(ids, (causes.PRECONDITION, str(error))) | stops)
-        except FleetError as error:
+        except Exception as error:
+            # Even an error that nothing foresaw must give the GPUs back. Its text could quote anything.
+            why = str(error) if isinstance(error, FleetError) else f"launching it raised {type(error).__name__}"
             if not self._is_final(request, error):
-                await self._say(request, "Launching", f"{error}. This is tried again.")
+                await self._say(request, "Launching", f"{why}. This is tried again.")
                 raise
-            return await self._record(request, dict.fromkeys(ids, (causes.TERMINAL_ERROR, str(error))) | stops)
+            if isinstance(error, ChartError):
+                logs = dict.fromkeys(ids, error.said)
+                await evidence.keep_logs(self._caches.client, self._caches.workloads, request, logs)
+            return await self._record(request, dict.fromkeys(ids, (causes.TERMINAL_ERROR, why)) | stops)
         return await self._record(request, stops, made, cache)
 
-    def _is_final(self, request: WorkloadRequest, error: FleetError) -> bool:
+    def _is_final(self, request: WorkloadRequest, error: Exception) -> bool:
         status = error.status if isinstance(error, ApiError) else None
         if isinstance(error, InputError) or status in _INVALID or "violates PodSecurity" in str(error):
             return True
         # That the hub or the API server is away says nothing about the request.
-        if isinstance(error, HubError) or status in (0, HTTPStatus.CONFLICT, HTTPStatus.TOO_MANY_REQUESTS):
+        if isinstance(error, HubError) or status in (0, 409, 429, 502, 503, 504):
             return False
         since = self._failing_since.setdefault(request.name, time.monotonic())
         return time.monotonic() - since >= self._settings.timeouts.refused_objects_seconds
@@ -145,6 +151,7 @@ class Starter:
     async def _await_cache(self, request: WorkloadRequest, cache: str) -> float:
         message = f"Job writer-job-{cache} fills its model cache. If that fails, it starts without one."
         await self._say(request, "Caching", message, phase=RequestPhase.CACHING, cache=cache)
+        self._failing_since.pop(request.name, None)
         last = self._acknowledged_at.get(request.name)
         if last is None or time.monotonic() - last >= ACKNOWLEDGE_AGAIN_SECONDS:
             await self._acknowledge(self._caches.requests.get(request.name) or request)

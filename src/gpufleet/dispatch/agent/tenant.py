@@ -1,6 +1,6 @@
 """What a tenant's manifests may ask for. The namespace's Pod Security level and quota stand behind these checks."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from gpufleet.api.errors import InputError
 from gpufleet.api.meta import Manifest
@@ -12,6 +12,7 @@ from gpufleet.dispatch.agent.storage import containers_of
 
 MAX_OBJECTS = 300
 MAX_PODS = 100
+MAX_COMPLETIONS = 1000
 
 # In the order in which they are created.
 KINDS = (
@@ -27,6 +28,8 @@ _POD_FIELDS = (
 )
 _VOLUMES = {"name", "emptyDir", "configMap", "secret", "downwardAPI", "projected", "persistentVolumeClaim"}
 _RESERVED_KEYS = ("nvsnap.io/", "k8s.v1.cni.cncf.io/", "v1.multus-cni.io/", "cdi.k8s.io/", "gpufleet.dev/")
+# With these KAI gives a priority, a group, or a share of a GPU that no quota counts.
+_SCHEDULER_KEYS = ("priorityClassName", "pod-group-name", "gpu-fraction", "gpu-fraction-num-devices", "gpu-memory")
 _BASELINE_CAPABILITIES = {
     *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "MKNOD", "NET_BIND_SERVICE"),
     *("SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
@@ -68,6 +71,38 @@ def admitted(item: Manifest, settings: Settings) -> Manifest:
     return item
 
 
+def check_sources(items: Sequence[Manifest], private: Collection[str]) -> None:
+    """What pods read from other objects. `private` names the agent's own Secrets in the namespace."""
+    keys = {
+        (each["kind"], each["metadata"]["name"]): {*(each.get("data") or ()), *(each.get("stringData") or ())}
+        for each in items
+    }
+    for item in items:
+        if not (template := pod_template(item)):
+            continue
+        refusal = f"{item['kind']} {item['metadata']['name']} is refused: it may not have"
+        for name in _secrets_read(template["spec"]):
+            if name in private:
+                raise InputError(f"{refusal} the agent's Secret {name}")
+        for source in (each for one in containers_of(template["spec"]) for each in one.get("envFrom") or ()):
+            for field, kind in (("secretRef", "Secret"), ("configMapRef", "ConfigMap")):
+                given = keys.get((kind, (source.get(field) or {}).get("name")), ())
+                if any((source.get("prefix") or "") + key == VISIBLE_DEVICES for key in given):
+                    raise InputError(f"{refusal} {VISIBLE_DEVICES}")
+
+
+def _secrets_read(pod: Manifest) -> Iterator[str | None]:
+    for volume in pod.get("volumes") or ():
+        yield (volume.get("secret") or {}).get("secretName")
+        for source in (volume.get("projected") or {}).get("sources") or ():
+            yield (source.get("secret") or {}).get("name")
+    for container in containers_of(pod):
+        for source in container.get("envFrom") or ():
+            yield (source.get("secretRef") or {}).get("name")
+        for variable in container.get("env") or ():
+            yield ((variable.get("valueFrom") or {}).get("secretKeyRef") or {}).get("name")
+
+
 def _claims(item: Manifest) -> list[Manifest]:
     if item["kind"] == "StatefulSet":
         return item["spec"].get("volumeClaimTemplates") or []
@@ -75,7 +110,7 @@ def _claims(item: Manifest) -> list[Manifest]:
 
 
 def _refusals(item: Manifest, settings: Settings) -> Iterator[str]:
-    yield from _in_metadata(item)
+    yield from _in_metadata(item, settings)
     spec = item.get("spec") or {}
     if item["kind"] == "Secret" and item.get("type") == "kubernetes.io/service-account-token":
         yield "a service account's token"
@@ -83,22 +118,23 @@ def _refusals(item: Manifest, settings: Settings) -> Iterator[str]:
         yield from ("externalIPs",) if spec.get("externalIPs") else ()
         yield from (f"type {spec['type']}",) if spec.get("type") not in (None, "", "ClusterIP") else ()
     for each in _claims(item):
-        yield from _in_metadata(each)
+        yield from _in_metadata(each, settings)
         yield from (key for key in ("volumeName", "selector", "dataSource", "dataSourceRef") if each["spec"].get(key))
         if not settings.charts.persistent_storage:
             yield "persistent storage, as this cluster sets no charts.persistentStorage"
     if template := pod_template(item):
-        yield from _in_metadata(template)
+        yield from _in_metadata(template, settings)
         yield from _in_pod(template["spec"], settings)
 
 
-def _in_metadata(item: Manifest) -> Iterator[str]:
+def _in_metadata(item: Manifest, settings: Settings) -> Iterator[str]:
     metadata = item.get("metadata") or {}
     yield from (key for key in ("finalizers", "ownerReferences") if metadata.get(key))
-    for key in (*(metadata.get("labels") or ()), *(metadata.get("annotations") or ())):
+    schedulers = (*_SCHEDULER_KEYS, settings.scheduler.queue_label) if settings.scheduler else ()
+    for key in (metadata.get("labels") or {}) | (metadata.get("annotations") or {}):
         if "gxcache" in key.lower() and not key.endswith("/injected-at"):  # that one opts out
             yield f"{key} (GXCache needs NVIDIA's closed services)"
-        elif key.startswith(_RESERVED_KEYS) or key == "volume.beta.kubernetes.io/storage-class":
+        elif key.startswith(_RESERVED_KEYS) or key in (*schedulers, "volume.beta.kubernetes.io/storage-class"):
             yield key
 
 
