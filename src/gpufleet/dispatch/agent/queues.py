@@ -139,7 +139,12 @@ class Queues:
             for delivery in deliveries:
                 await in_hand.acquire()
                 # Not as a child of this task, so that a lost connection does not cut a write short.
-                self._spawn(self._take(delivery, in_hand))
+                taking = self._take(delivery, in_hand)
+                try:
+                    self._spawn(taking)
+                except RuntimeError:  # the agent is stopping, and the message will come again
+                    taking.close()
+                    return
 
     async def _take(self, delivery: Delivery, in_hand: asyncio.Semaphore) -> None:
         try:
