@@ -11,12 +11,20 @@ from gpufleet.lab.control_plane import ControlPlane
 from tests.support import install_crds
 
 
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         if {"control_plane", "stock_control_plane"} & set(item.fixturenames):
             item.add_marker(pytest.mark.cluster)
         if {"lab", "labs"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+    yield
+    # Long files start first, so that no worker is left alone with one at the end.
+    weights = {}
+    for item in items:
+        weight = 2 if item.get_closest_marker("slow") else 1 if item.get_closest_marker("cluster") else 0
+        weights[item.path] = max(weight, weights.get(item.path, 0))
+    items.sort(key=lambda item: -weights[item.path])
 
 
 def _fail_skip_in_ci(report):

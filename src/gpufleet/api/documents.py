@@ -46,12 +46,13 @@ class _Loader(yaml.CSafeLoader):
         node.value = list({key.value: (key, value) for key, value in node.value}.values())
 
 
-for _tag in ("int", "float"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.number)
-for _tag in ("timestamp", "binary", "value"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
-for _tag in ("set", "omap", "pairs"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_undefined)
+_CONSTRUCTORS: dict[str, Any] = {
+    **dict.fromkeys(("int", "float"), _Loader.number),
+    **dict.fromkeys(("timestamp", "binary", "value"), _Loader.construct_yaml_str),
+    **dict.fromkeys(("set", "omap", "pairs"), _Loader.construct_undefined),
+}
+for _tag, _constructor in _CONSTRUCTORS.items():
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _constructor)
 
 
 def parse_documents(data: bytes, source: str) -> list[Manifest]:
