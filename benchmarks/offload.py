@@ -1,13 +1,15 @@
 """How fast pods become Slurm jobs, how soon a job's change is on its pod, and what that takes in memory.
 
 Slurm and the API server are real. The jobs are held in the queue, as a thousand could not run here, and each change is
-a `scancel`. The pods are bound before the virtual kubelet starts, and each has the usual service-account token.
+a `scancel`, in random order. The pods are bound before the virtual kubelet starts, and each has the usual token.
+Submission ends, as the bare loop does, when Slurm has every job. The pods show their jobs' ids later: the next figure.
 """
 
 import asyncio
 import json
 import math
 import os
+import random
 import re
 import subprocess
 import sys
@@ -35,6 +37,7 @@ MAX_MEBIBYTES = 150
 
 class Run(NamedTuple):
     submit_seconds: float
+    shown_seconds: float
     p99_seconds: float
     queries_an_interval: float
     kubelet_mebibytes: float
@@ -88,17 +91,22 @@ async def _measure(plane: ControlPlane, slurm: Slurm, site: Site, count: int) ->
             try:
                 await _until(lambda: '"leading"' in kubelet.log.read_text(), kubelet, 0.01)
                 began = time.monotonic()
+                # Folders are cheap to count, and each is made just before its sbatch.
+                await _until(lambda: sum("-" in each.name for each in site.jobs.iterdir()) >= count, kubelet)
+                await _until(lambda: len(_queue(slurm)) >= count, kubelet, 0.05)
+                queued = time.monotonic()
                 await _until(lambda: len(submitted) == count, kubelet)
-                assert len(slurm.run("squeue", "--noheader", "--format=%i").split()) == count
+                assert sorted(_queue(slurm)) == sorted(submitted)
                 await _until(lambda: all(map(_is_settled, pods.all())), kubelet, 1)
 
                 changing, earlier = time.monotonic(), _queries(slurm)
-                cancelled = await _cancel(slurm, list(submitted)[:CHANGES])
+                cancelled = await _cancel(slurm, random.Random(0).sample(sorted(submitted), min(CHANGES, count)))
                 await _until(lambda: len(failed) == len(cancelled), kubelet)
                 queries = _queries(slurm) - earlier
                 intervals = math.ceil((time.monotonic() - changing) / POLL_SECONDS)
                 delays = sorted(failed[job] - at for job, at in cancelled.items())
                 return Run(
+                    queued - began,
                     max(submitted.values()) - began,
                     delays[math.ceil(0.99 * len(delays)) - 1],
                     queries / intervals,
@@ -161,6 +169,10 @@ async def _cancel(slurm: Slurm, jobs: list[str]) -> dict[str, float]:
     return times
 
 
+def _queue(slurm: Slurm) -> list[str]:
+    return slurm.run("squeue", "--noheader", "--format=%i").split()
+
+
 def _queries(slurm: Slurm) -> int:
     """As Slurm's controller counts them."""
     counts = re.findall(r"REQUEST_JOB_(?:USER_)?INFO\w*\s.*?count:(\d+)", slurm.run("sdiag"))
@@ -178,11 +190,12 @@ def main() -> None:
         few = offload(directory / "few", FEW_PODS)
         bare = bare_loop(directory / "bare")
         many = offload(directory / "many", PODS)
-    print(f"{PODS} pods. The first baseline is a bare sbatch loop, and the others are {FEW_PODS} pods.")
+    print(f"{PODS} pods. The first two baselines are a bare sbatch loop, and the others {FEW_PODS} pods.")
     print_figures(
         [
             # At least half as fast is at most twice as long.
             Figure("submit_seconds", many.submit_seconds, bare, 2),
+            Figure("all_job_ids_on_pods_seconds", many.shown_seconds, bare, None),
             Figure("status_p99_seconds", many.p99_seconds, few.p99_seconds, POLL_SECONDS + 1, absolute=True),
             Figure("squeue_calls_per_poll", many.queries_an_interval, few.queries_an_interval, 1, absolute=True),
             Figure("offload_peak_mib", many.kubelet_mebibytes, few.kubelet_mebibytes, MAX_MEBIBYTES, absolute=True),

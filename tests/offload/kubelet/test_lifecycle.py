@@ -274,6 +274,26 @@ async def test_a_gpufleet_site_is_asked_again_and_says_when_a_job_is_lost(rig, s
     assert list(site.jobs) == [uid(ended)]
 
 
+async def test_in_a_burst_a_job_that_starts_is_shown_before_the_rest_are_submitted(rig, site):
+    turns = asyncio.Semaphore(2)
+
+    async def in_turn(_):
+        await turns.acquire()
+
+    site.extended, site.faults["/create"] = True, in_turn
+    pods = [await rig.pod(f"p{number}") for number in range(12)]
+    await rig.start()
+    await eventually(lambda: len(site.jobs) == 2)
+    started, queued = (pod for pod in pods if uid(pod) in site.jobs)
+    site.set_state(uid(started), RUNNING)
+    await rig.reaches(started, "Running")
+    assert await rig.get(rig.path(queued)) == queued
+    for _ in pods:
+        turns.release()
+    for pod in pods:
+        await rig.submitted(pod)
+
+
 async def test_a_delete_is_retried_until_it_is_confirmed(rig, site):
     async def broken(_):
         return site.plugin_error(500, "scancel failed")

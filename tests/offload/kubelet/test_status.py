@@ -98,6 +98,14 @@ def test_a_job_is_over_once_nothing_more_can_run(first, main, over):
     assert status.is_over(decode(json.dumps(said).encode(), PodStatus)) is over
 
 
+def test_the_oldest_news_comes_first_and_a_queued_job_last():
+    ended = {"terminated": {"exitCode": 0, "finishedAt": "2026-01-01T09:30:00Z"}}
+    said = [{"containers": [{"name": "main", "state": state}]} for state in (WAITING, ended, RUNNING)]
+    reports = decode(json.dumps(said).encode(), list[PodStatus])
+    assert sorted(reports, key=status.changed_at) == reports[::-1]
+    assert [status.is_queued(each) for each in reports] == [True, False, False]
+
+
 def test_a_withheld_container_is_not_waited_for():
     pod = pair(metadata={"annotations": {"interlink.eu/disable-offload-containers": "b"}})
     assert after(pod, a=exited(0)).status.phase == "Succeeded"

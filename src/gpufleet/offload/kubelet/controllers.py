@@ -24,7 +24,7 @@ class PodControllers:
         self._submit = Controller("offload-submit", self._submit_next, workers=8, max_backoff_seconds=30)
         self._track = Controller("offload-status", self._track_unless_refused, workers=8, max_backoff_seconds=10)
         self._remove = Controller("offload-delete", self._removal.reconcile, workers=32, max_backoff_seconds=15)
-        self._protect = Controller("offload-tolerate", partial(protect, pods))
+        self._protect = Controller("offload-tolerate", partial(protect, pods), workers=2)
         self._was_reachable = False
         pods.cache.subscribe(self._on_pod)
         pods.jobs.on_change = self._route

@@ -13,7 +13,7 @@ from gpufleet.offload.kubelet.contact import Contact
 from gpufleet.offload.kubelet.link import Link, NotSent, SiteError, decoded
 from gpufleet.offload.kubelet.objects import BoundPod
 from gpufleet.offload.kubelet.settings import Settings
-from gpufleet.offload.kubelet.status import knows
+from gpufleet.offload.kubelet.status import changed_at, knows
 from gpufleet.offload.protocol import Changes, PodStatus
 
 MAX_SINGLE_QUESTIONS = 20
@@ -73,7 +73,8 @@ class Jobs:
         changes = decoded(answer, Changes)
         if changes.complete:
             self._listed.clear()
-        for report in changes.pods:
+        # A poll brings many changes at once. Those that have waited longest are written first.
+        for report in sorted(changes.pods, key=changed_at):
             self._listed.add(report.uid)
             self.note(report)
         return changes.cursor

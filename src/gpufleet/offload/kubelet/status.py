@@ -1,5 +1,6 @@
 """A pod's status from what its site reports, by the kubelet's rules."""
 
+import math
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from ipaddress import ip_address
@@ -23,6 +24,17 @@ _UNKNOWN = ContainerState()
 def knows(report: PodStatus) -> bool:
     """Asked about a pod that it has never seen, interLink answers with empty states."""
     return bool(report.job_id) or any(each.state != _UNKNOWN for each in report.containers + report.init_containers)
+
+
+def is_queued(report: PodStatus) -> bool:
+    return not any(each.state.running or each.state.terminated for each in report.init_containers + report.containers)
+
+
+def changed_at(report: PodStatus) -> float:
+    """When a container last started or ended. With no such time, it is later than any other."""
+    states = [each.state for each in report.init_containers + report.containers]
+    times = [x.terminated.finished_at if x.terminated else x.running and x.running.started_at for x in states]
+    return max((time.timestamp() for time in times if time), default=math.inf)
 
 
 def is_over(report: PodStatus) -> bool:

@@ -7,7 +7,7 @@ from gpufleet.kube.controller import now
 from gpufleet.kube.events import record_event
 from gpufleet.offload.kubelet import status
 from gpufleet.offload.kubelet.link import SiteError
-from gpufleet.offload.kubelet.objects import FINALIZER, JOB_ANNOTATION, BoundPod, Status
+from gpufleet.offload.kubelet.objects import FINALIZER, JOB_ANNOTATION, BoundPod
 from gpufleet.offload.kubelet.pods import DOUBT_SECONDS, Pods
 from gpufleet.offload.kubelet.submission import IN_DOUBT
 from gpufleet.offload.protocol import PodStatus
@@ -36,21 +36,17 @@ async def track(pods: Pods, uid: str) -> float | None:
 
 
 async def _show(pods: Pods, pod: BoundPod, report: PodStatus) -> float | None:
+    is_ours = report.gpufleet.owner == pods.owner
+    if is_ours and pods.is_flooded() and status.is_queued(report) and pod.status.phase == "Pending":
+        return pods.settings.poll_seconds  # the site keeps the record, so the pods that have no job yet go first
     metadata: Manifest = {}
     if (job_id := report.job_id or pod.job_id or "unknown") != pod.job_id:
         metadata["annotations"] = {JOB_ANNOTATION: job_id}
     # A job that the site does not list as ours could not be found again once its pod is gone.
-    if report.gpufleet.owner != pods.owner and FINALIZER not in pod.metadata.finalizers:
+    if not is_ours and FINALIZER not in pod.metadata.finalizers:
         metadata["finalizers"] = [FINALIZER]
-    new = status.reported(pod, report, now())
-    if not metadata and _is_queued(pod.status) and _is_queued(new) and pods.is_flooded():
-        return pods.settings.poll_seconds  # only the reason for waiting can have changed
-    await pods.write(pod, new, metadata)
+    await pods.write(pod, status.reported(pod, report, now()), metadata)
     return None
-
-
-def _is_queued(of: Status) -> bool:
-    return all(each.state.waiting for each in of.init_container_statuses + of.container_statuses)
 
 
 async def _look_up(pods: Pods, pod: BoundPod) -> float | None:
