@@ -24,6 +24,11 @@ async def after(hub, seconds, *, listening=True):
     await hub.database.write(deadlines.enforce, deadlines.Deadlines(), 0 if listening else now, now)
 
 
+async def fall_silent(hub):
+    """Every cluster, until its next heartbeat."""
+    await hub.database.write(deadlines.enforce, deadlines.Deadlines(lost=0), 0, time.time())
+
+
 async def test_a_function_goes_to_the_cluster_that_fits_and_runs(hub):
     await hub.cluster("scattered", nodes=(3, 3, 3))
     whole = await hub.cluster("whole", nodes=(1, 4))
@@ -108,6 +113,8 @@ async def test_a_request_is_split_over_clusters_and_never_overfilled(hub):
     batch = await west.receive()
     await west.report(batch, "running", expect=412)
     assert "has 2 instances" in await west.acknowledge(batch, instanceCount=3, expect=412)
+    await west.acknowledge(batch)
+    await west.report(batch, "terminated", 7, messageBatchId="", expect=412)
     for index in range(2):
         await west.acknowledge(batch)
         await west.report(batch, "running", index)
@@ -170,11 +177,12 @@ async def test_a_workload_that_fails_is_not_run_again(hub):
     await east.report(batch, "running", expect=412)
 
 
-async def test_an_instance_that_never_finds_a_node_gives_up(hub):
+async def test_an_instance_that_never_gets_to_run_gives_up(hub):
     east = await hub.cluster()
     request = await hub.submit()
-    for _ in range(5):
-        await east.report(await east.start(), "terminated", terminationCause=protocol.NO_CAPACITY)
+    for cause in (protocol.NO_CAPACITY, *[protocol.NOT_FOUND] * 4):
+        await east.acknowledge(batch := await east.receive())
+        await east.report(batch, "terminated", terminationCause=cause)
         await hub.database.write(scheduling.place_waiting, time.time() + 60)
         await east.heartbeat()
     assert await hub.states(request) == [*["Replaced"] * 4, "Failed"]
@@ -187,8 +195,7 @@ async def test_a_lost_cluster_is_replaced_and_told_to_stop_when_it_returns(hub):
     await after(hub, 1000, listening=False)
     assert await hub.states(request) == ["Running"]
 
-    await east.heartbeat(status="unhealthy")
-    await after(hub, 1000)
+    await fall_silent(hub)
     west = await hub.cluster("west")
     await west.start()
     assert await hub.states(request) == ["Lost", "Running"]
@@ -197,6 +204,23 @@ async def test_a_lost_cluster_is_replaced_and_told_to_stop_when_it_returns(hub):
     await east.report(batch, "running", expect=412)
     await east.report(batch, "terminated", terminationCause=protocol.NOT_FOUND)
     assert await hub.states(request) == ["Replaced", "Running"]
+
+
+async def test_a_silent_cluster_keeps_what_has_no_place_elsewhere(hub):
+    east, west = await hub.cluster("east"), await hub.cluster("west", nodes=(1,))
+    request = await hub.submit(count=2)
+    batch = await east.start()
+    await fall_silent(hub)
+    await west.heartbeat((1,))
+    await hub.database.write(scheduling.place_waiting, time.time())
+    assert await hub.states(request) == ["Unknown"] * 2, "both were cut off, and west was only the first to return"
+
+    await hub.database.write(scheduling.place_waiting, time.time() + clusters.RETURN_SECONDS)
+    assert await hub.states(request) == ["Lost", "Unknown", "Placed"]
+    await east.heartbeat()
+    assert (await east.receive(TERMINATE)).instance_ids == (pod(batch),)
+    await east.report(batch, "running", 1)
+    assert await hub.states(request) == ["Lost", "Running", "Placed"]
 
 
 async def test_a_batch_that_is_ignored_or_never_reported_is_taken_back(hub):

@@ -1,6 +1,7 @@
 """The hub as a server: bad calls, its schema, TLS, replicas, and a NATS that comes and goes."""
 
 import asyncio
+import base64
 import io
 import json
 import ssl
@@ -47,6 +48,10 @@ BAD_REQUESTS = [
 ]
 
 
+async def outbox_is_empty(hub):
+    return not await hub.database.read(lambda db: db.execute(sql.select(tables.outbox.c.id)).all())
+
+
 async def test_bad_calls_get_4xx_and_the_cause_and_store_nothing(hub, monkeypatch):
     assert "no cluster has registered" in await hub.submit(expect=422)
     east = await hub.cluster(nodes=(0,))
@@ -58,6 +63,8 @@ async def test_bad_calls_get_4xx_and_the_cause_and_store_nothing(hub, monkeypatc
     for path in ("requests/%00", "instances?limit=0", "instances?clutser=a", f"instances?after={'9' * 30}"):
         await hub.call("GET", f"/v1/{path}", expect=400)
     await hub.call("DELETE", f"/v1/instances/i-{'9' * 18}", expect=404)
+    header = base64.urlsafe_b64encode(rb'{"alg": "RS256", "crit": ["\ud800"]}').decode().rstrip("=")
+    await hub.call("GET", "/v1/clusters", token=f"{header}.e30.e30", expect=401)
     await hub.call("GET", "/v1/nothing", expect=404)
     await hub.call("PUT", "/v1/requests", expect=405)
     assert "status" in await east.call("POST", protocol.HEARTBEAT, {"status": "fine"}, expect=400)
@@ -118,12 +125,8 @@ async def test_what_is_stored_while_nats_is_down_is_published_by_the_next_hub(tm
     with NatsServer(tmp_path / "nats", Keys(SECRET).server_config()) as nats:
         async with running_hub(tmp_path, database_url, nats_url=nats.url, nats_secret=SECRET) as hub:
             east = await hub.cluster()
-
-            async def outbox_is_empty():
-                return not await hub.database.read(lambda db: db.execute(sql.select(tables.outbox)).all())
-
             before = await hub.submit()
-            await eventually(outbox_is_empty)
+            await eventually(lambda: outbox_is_empty(hub))
             nats.kill()
             during = await hub.submit()
             await hub.stop()
@@ -131,6 +134,16 @@ async def test_what_is_stored_while_nats_is_down_is_published_by_the_next_hub(tm
             await hub.start()
             await east.connect()
             assert [(await east.start()).request_id for _ in range(2)] == [before["id"], during["id"]]
+
+
+async def test_a_message_that_nats_cannot_take_holds_up_no_other(tmp_path):
+    async with running_hub(tmp_path) as hub:
+        nameless = await hub.cluster(gpu="")
+        huge = {"id": "huge", "created": 0, "subject": protocol.termination_subject("east"), "body": b"x" * (2 << 20)}
+        await hub.database.write(lambda db: db.execute(tables.outbox.insert(), huge))
+        request = await hub.submit()
+        assert (await nameless.queues[protocol.CREATE_STREAM].fetch(1, 60))[0].data.count(request["id"].encode())
+        await eventually(lambda: outbox_is_empty(hub))
 
 
 async def test_replicas_share_one_ledger(tmp_path, postgresql_url):

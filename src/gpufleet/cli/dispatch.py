@@ -139,9 +139,10 @@ def terminate(
         asked, requests = {each.id for each in found}, dict.fromkeys(each.request for each in found)
 
         def current() -> list["Instance"]:
-            return [each for name in requests for each in client.request(name).instances if each.id in asked]
+            listed = (each for name in requests for each in client.instances(request=name, ended=True))
+            return [each for each in listed if each.id in asked]
 
-        _wait(current, _ENDED, patience)
+        _wait(current, (*_ENDED, "Replaced"), patience)
         found = current()
     if found:
         report({"instances": found}, output, lambda: _print_instances(found))

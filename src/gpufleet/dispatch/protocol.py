@@ -218,4 +218,5 @@ def connect_token(bearer: str) -> str:
 
 
 def _token(name: str) -> str:
-    return "".join("|" if char in ".*>" or char.isspace() else char for char in name)
+    """NATS takes no subject with an empty part."""
+    return "".join(char if char.isprintable() and char not in ".*> " else "|" for char in name) or "|"

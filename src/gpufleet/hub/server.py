@@ -157,7 +157,8 @@ async def _explain(request: web.Request, handler: Handler) -> web.StreamResponse
     try:
         reply = await handler(request)
     except InputError as error:
-        reply = _json(error.status if isinstance(error, RefusedError) else 400, Problem(str(error)[:2000]))
+        said = str(error)[:2000].encode(errors="replace").decode()  # it may quote bytes that are not UTF-8
+        reply = _json(error.status if isinstance(error, RefusedError) else 400, Problem(said))
     except web.HTTPClientError as error:
         reply = _json(error.status, Problem(f"{error.reason}; /openapi.json lists the routes"))
     except UNAVAILABLE as error:

@@ -8,10 +8,12 @@ import sqlalchemy as sql
 from gpufleet.api.errors import InputError
 from gpufleet.dispatch.protocol import Heartbeat, Registration
 from gpufleet.hub import tokens
-from gpufleet.hub.dispatch import deadlines, ledger
+from gpufleet.hub.dispatch import ledger
 from gpufleet.hub.dispatch.sign_in import CLUSTER_SCOPE, check_key_set
-from gpufleet.hub.dispatch.tables import RESERVING, State, clusters, instances, reservations
+from gpufleet.hub.dispatch.tables import RESERVING, STARTED, State, clusters, instances, reservations
 from gpufleet.hub.server import RefusedError
+
+RETURN_SECONDS = 300  # the longest between two heartbeats of NVCF's agent
 
 
 def add(db: sql.Connection, name: str) -> None:
@@ -56,7 +58,8 @@ def remove(db: sql.Connection, name: str, now: float, *, force: bool) -> None:
     held = (instances.c.cluster == name, instances.c.state.in_(RESERVING))
     if not force and (rows := ledger.select(db, *held)):
         raise InputError(f"cluster {name} has {len(rows)} instances. Drain it, or use --force if it is gone for good.")
-    deadlines.lose(db, name, now)
+    ledger.take_back_unstarted(db, name, now)
+    ledger.lose(db, ledger.select(db, *held, instances.c.state.in_(STARTED)), now)
     for row in ledger.select(db, *held):
         ledger.end(db, [row], State.REPLACED if row.state == State.LOST else State.TERMINATED, now)
     tokens.revoke_all(db, tokens.Caller(name, CLUSTER_SCOPE))
@@ -75,7 +78,11 @@ def hear(db: sql.Connection, name: str, heartbeat: Heartbeat, now: float) -> Non
     if heartbeat.nodes and not all(node.name for node in heartbeat.nodes):
         raise InputError("the body: a node has no name")
     others = _used_by_others(db, name, heartbeat) if heartbeat.nodes is None else {}
-    _update(db, name, heartbeat=heartbeat, seen=now, used_by_others=others)
+    given_up = clusters.c.given_up.is_not(None)
+    if db.execute(sql.select(clusters.c.name).where(clusters.c.name == name, given_up)).first():
+        # The fault may have been on the hub's side. Then the first to return must not inherit the others' instances.
+        db.execute(clusters.update().where(given_up).values(given_up=now + RETURN_SECONDS))
+    _update(db, name, heartbeat=heartbeat, seen=now, given_up=None, used_by_others=others)
 
 
 def _used_by_others(db: sql.Connection, name: str, heartbeat: Heartbeat) -> dict[str, int]:

@@ -6,9 +6,7 @@ import sqlalchemy as sql
 
 from gpufleet.dispatch import protocol
 from gpufleet.hub.dispatch import ledger
-from gpufleet.hub.dispatch.tables import RESERVING, UNWANTED, State, clusters, instances, requests
-
-CLUSTER_LOST = "cluster-lost"
+from gpufleet.hub.dispatch.tables import UNWANTED, State, clusters, instances, requests
 
 
 @dataclass(frozen=True)
@@ -26,8 +24,9 @@ def enforce(db: sql.Connection, limits: Deadlines, listening_since: float, now: 
     state, since, unreported = instances.c.state, instances.c.since, instances.c.pod.is_(None)
     listened = now - listening_since
     if listened > limits.lost:
-        for name in db.execute(sql.select(clusters.c.name).where(clusters.c.seen < now - limits.lost)).scalars().all():
-            lose(db, name, now)
+        silent = clusters.update().where(clusters.c.seen < now - limits.lost, clusters.c.given_up.is_(None))
+        for name in db.execute(silent.values(given_up=now).returning(clusters.c.name)).scalars().all():
+            ledger.take_back_unstarted(db, name, now)
     if listened > limits.first_report:
         late = ledger.select(
             db, state.in_((State.ACCEPTED, State.STOPPING)), since < now - limits.first_report, unreported
@@ -46,15 +45,3 @@ def enforce(db: sql.Connection, limits: Deadlines, listening_since: float, now: 
     ledger.end(db, expired, State.FAILED, now, cause=protocol.NO_CAPACITY)
     old = sql.select(requests.c.id).where(requests.c.closed < now - limits.keep).limit(100)
     db.execute(requests.delete().where(requests.c.id.in_(old)))
-
-
-def lose(db: sql.Connection, cluster: str, now: float) -> None:
-    """Replaces its instances. Should it return, it is told to destroy them, and their GPUs stay reserved till then."""
-    wanted = [each for each in RESERVING if each not in UNWANTED]
-    rows = ledger.select(db, instances.c.cluster == cluster, instances.c.state.in_(wanted))
-    ledger.take_back(db, [row for row in rows if not row.pod], now)
-    started = [row for row in rows if row.pod]
-    for row in started:
-        ledger.queue_successor(db, row, now)
-    ledger.update(db, started, state=State.LOST, since=now, cause=CLUSTER_LOST)
-    ledger.send_terminations(db, started, now)

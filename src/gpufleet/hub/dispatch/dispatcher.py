@@ -56,7 +56,9 @@ class Dispatcher:
     async def _tick(self) -> None:
         def tick(db: sql.Connection) -> None:
             now = time.time()
-            if now - self._last_tick > 15 * TICK_SECONDS:  # the database was away, or this process stood still
+            stood_still = now - self._last_tick > 15 * TICK_SECONDS  # this process, or the database
+            # Without NATS no offer arrives, and a hub that is not ready gets no heartbeats through its Service.
+            if stood_still or not self.queues.connected.is_set():
                 self._listening_since = now
             deadlines.enforce(db, self._limits, self._listening_since, now)
             self._last_tick = now

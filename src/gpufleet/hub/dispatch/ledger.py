@@ -13,6 +13,7 @@ from gpufleet.hub.dispatch.tables import OPEN, Refusal, Row, State, instances, o
 
 BATCH_SIZE = 10
 REFUSAL_SECONDS = 15
+CLUSTER_LOST = "cluster-lost"
 
 _UPDATE = instances.update().where(instances.c.id == sql.bindparam("instance"))
 _RELEASE = reservations.delete().where(reservations.c.instance == sql.bindparam("of"))
@@ -72,6 +73,19 @@ def take_back(db: sql.Connection, rows: Sequence[Row], now: float) -> None:
         update(db, wanted, state=State.QUEUED, since=now, **unplaced)
 
 
+def take_back_unstarted(db: sql.Connection, cluster: str, now: float) -> None:
+    unstarted = instances.c.state.in_((State.OFFERED, State.ACCEPTED))
+    take_back(db, select(db, instances.c.cluster == cluster, unstarted), now)
+
+
+def lose(db: sql.Connection, rows: Sequence[Row], now: float) -> list[Row]:
+    """Returns their successors. A cluster that returns is told to destroy them, and keeps their GPUs till then."""
+    successors = [queue_successor(db, row, now) for row in rows]
+    update(db, rows, state=State.LOST, since=now, cause=CLUSTER_LOST)
+    send_terminations(db, rows, now)
+    return successors
+
+
 def end(db: sql.Connection, rows: Sequence[Row], state: State, now: float, **values: object) -> None:
     if rows:
         _release(db, rows)
@@ -79,13 +93,14 @@ def end(db: sql.Connection, rows: Sequence[Row], state: State, now: float, **val
         db.execute(_CLOSE, [{"request_id": each, "now": now} for each in {row.request for row in rows}])
 
 
-def queue_successor(db: sql.Connection, row: Row, now: float, *, false_start: bool = False) -> None:
+def queue_successor(db: sql.Connection, row: Row, now: float, *, false_start: bool = False) -> Row:
     """One that never ran goes on waiting against the same limit."""
     limit = db.execute(sql.select(requests.c.max_queued).where(requests.c.id == row.request)).scalar_one()
     until = row.queued_until if false_start else now + limit if limit else None
     false_starts = row.false_starts + 1 if false_start else 0
     successor = {"request": row.request, "state": State.QUEUED, "since": now}
-    db.execute(instances.insert(), {**successor, "queued_until": until, "false_starts": false_starts})
+    successor |= {"queued_until": until, "false_starts": false_starts}
+    return db.execute(instances.insert().returning(instances), successor).one()
 
 
 def stop(db: sql.Connection, rows: Sequence[Row], now: float) -> None:

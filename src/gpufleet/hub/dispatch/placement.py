@@ -24,6 +24,7 @@ class Site:
     heartbeat: Heartbeat | None
     seen: float | None
     used_by_others: dict[str, int] | None = None
+    given_up: float | None = None
     reserved: dict[str, dict[str, int]] = field(default_factory=dict)  # by GPU name, then node
 
     @property
@@ -37,7 +38,7 @@ class Site:
     def state(self, now: float) -> ClusterState:
         if not (self.registration and self.heartbeat and self.seen):
             return "NeverSeen"
-        if now - self.seen > MISSED_HEARTBEATS * self.heartbeat.interval_seconds:
+        if self.given_up or now - self.seen > MISSED_HEARTBEATS * self.heartbeat.interval_seconds:
             return "Silent"
         if self.registration.status == "CORDON_AND_DRAIN" or self.heartbeat.maintenance_mode == "CordonAndDrain":
             return "Draining"
@@ -122,7 +123,8 @@ def place(candidates: Sequence[Offer], count: int) -> list[Placement]:
             for node, gpus in (each for seat in seats for each in seat.items()):
                 reserved[node] = reserved.get(node, 0) + gpus
             placements.append(Placement(offer, seats))
-            count -= len(seats)
+            if not (count := count - len(seats)):
+                break
     return placements
 
 

@@ -13,16 +13,14 @@ MAX_TEXT = 4096
 NVCF_LIST_LIMIT = 1400  # its agent drops a reply of more than 250 KiB
 
 # The cluster's doing, not the workload's.
-_FALSE_STARTS = (protocol.NO_CAPACITY, "instance-terminated-admission-error")
-_TAKEN_AWAY = (protocol.MAINTENANCE, protocol.NOT_FOUND)
+_FALSE_STARTS = (protocol.NO_CAPACITY, "instance-terminated-admission-error", protocol.NOT_FOUND)
 
 _OWN = sql.select(instances).where(
     instances.c.cluster == sql.bindparam("cluster"), instances.c.request == sql.bindparam("request")
 )
 _BY_POD = _OWN.where(instances.c.pod == sql.bindparam("pod"))
-_UNREPORTED = _OWN.where(instances.c.pod.is_(None), instances.c.state.in_((State.ACCEPTED, State.STOPPING)))
-_UNREPORTED_OF_BATCH = _UNREPORTED.where(instances.c.batch == sql.bindparam("batch"))
 _BATCH = _OWN.where(instances.c.batch == sql.bindparam("batch")).order_by(instances.c.position)
+_UNREPORTED = _BATCH.where(instances.c.pod.is_(None), instances.c.state.in_((State.ACCEPTED, State.STOPPING)))
 
 
 def acknowledge(db: sql.Connection, cluster: str, request: str, ack: Acknowledgement, now: float) -> str:
@@ -84,7 +82,7 @@ def known(db: sql.Connection, cluster: str) -> KnownInstances:
 
 def _unreported(db: sql.Connection, own: dict[str, str], pod: str, batch: str) -> Row | None:
     """An instance's id starts with its place in the batch, which tells whose reservation it has."""
-    rows = db.execute(_UNREPORTED_OF_BATCH if batch else _UNREPORTED, own | {"batch": batch}).all()
+    rows = db.execute(_UNREPORTED, own | {"batch": batch}).all()
     return min(rows, key=lambda row: (not pod.startswith(f"{row.position}-"), row.id), default=None)
 
 
@@ -92,7 +90,7 @@ def _follow(db: sql.Connection, row: Row, pod: str, news: InstanceReport, now: f
     state = row.state
     if state not in UNWANTED:
         state = news.instance_state if news.instance_state != "shutting-down" else state if row.pod else State.STARTING
-    ips = tuple(filter(None, news.instance_ips or ())) or row.ips
+    ips = tuple(filter(None, news.instance_ips)) or row.ips
     if (pod, state, ips) != (row.pod, row.state, row.ips):
         ledger.update(db, [row], pod=pod, state=state, ips=ips, since=row.since if state == row.state else now)
     # A chart's pods are bound one by one, and it keeps its whole reservation meanwhile.
@@ -112,7 +110,7 @@ def _end(db: sql.Connection, row: Row, pod: str, news: InstanceReport, now: floa
         state, cause = State.COMPLETED, ""
     elif row.state == State.STOPPING:
         state, cause = State.TERMINATED, ""
-    elif cause in _TAKEN_AWAY:
+    elif cause == protocol.MAINTENANCE or (cause == protocol.NOT_FOUND and row.state == State.RUNNING):
         state = State.REPLACED
         ledger.queue_successor(db, row, now)
     elif cause in _FALSE_STARTS and row.false_starts + 1 < MAX_FALSE_STARTS:

@@ -7,12 +7,12 @@ import sqlalchemy as sql
 
 from gpufleet.hub.dispatch import ledger, placement
 from gpufleet.hub.dispatch.placement import Offer, Site
-from gpufleet.hub.dispatch.tables import Refusal, Row, State, clusters, instances, requests, reservations
+from gpufleet.hub.dispatch.tables import STARTED, Refusal, Row, State, clusters, instances, requests, reservations
 
 REFUSED = "refused"
 
 _SITES = sql.select(
-    *clusters.c["name", "region", "attributes", "registration", "heartbeat", "seen", "used_by_others"]
+    *clusters.c["name", "region", "attributes", "registration", "heartbeat", "seen", "used_by_others", "given_up"]
 ).order_by("name")
 _RESERVED = sql.select(
     *reservations.c["cluster", "gpu", "node"], sql.func.sum(reservations.c.gpus).label("gpus")
@@ -36,36 +36,67 @@ def place_new(db: sql.Connection, request: str, known: Sequence[Site], now: floa
 
 
 def place_waiting(db: sql.Connection, now: float) -> None:
+    given_up = db.execute(sql.select(clusters.c.name).where(clusters.c.given_up <= now)).scalars().all()
     waiting = db.execute(_WAITING).all()
-    known = sites(db) if waiting else []
+    known = sites(db) if waiting or given_up else []
+    for cluster in given_up:
+        _replace_stranded(db, cluster, known, now)
     # Room only shrinks in a pass, so what did not fit once need not be tried again.
     stuck: dict[bytes, str] = {}
     for request in waiting:
-        alike = msgspec.json.encode((request.needs, request.is_chart, request.refusals))
+        alike = _likeness(request, now)
         if alike in stuck:
             _explain(db, request, stuck[alike])
         elif reason := _place(db, request, known, now):
             stuck[alike] = reason
 
 
+def _replace_stranded(db: sql.Connection, cluster: str, known: Sequence[Site], now: float) -> None:
+    """They may well be running, so each is given up only in the step that gives another its place."""
+    stranded = (instances.c.cluster == cluster, instances.c.state.in_(STARTED))
+    theirs = _REQUESTS.where(requests.c.id.in_(sql.select(instances.c.request).where(*stranded)))
+    stuck = set()
+    for request in db.execute(theirs.order_by(requests.c.created)).all():
+        if (alike := _likeness(request, now)) in stuck:
+            continue
+        rows = ledger.select(db, instances.c.request == request.id, *stranded)
+        offers, _ = placement.offers(known, request.needs, is_chart=request.is_chart)
+        for each in placement.place(_willing(offers, _refusals(request, now), now), len(rows)):
+            ledger.offer(db, request, ledger.lose(db, rows[: len(each.seats)], now), each, now)
+            rows = rows[len(each.seats) :]
+        if rows:
+            stuck.add(alike)
+
+
 def _place(db: sql.Connection, request: Row, known: Sequence[Site], now: float) -> str:
     """Returns why some of its instances still wait, if any do."""
     rows = ledger.select(db, instances.c.request == request.id, instances.c.state == State.QUEUED)
     offers, reason = placement.offers(known, request.needs, is_chart=request.is_chart)
-    refusals: dict[str, Refusal] = {
-        cluster: each for cluster, each in request.refusals.items() if each.until is None or each.until > now
-    }
+    refusals = _refusals(request, now)
     if offers and all(each.site.name in refusals and refusals[each.site.name].until is None for each in offers):
         ledger.end(db, rows, State.FAILED, now, cause=REFUSED, log=_obstacles(offers, refusals, now))
         return ""
-    willing = [each for each in offers if each.site.name not in refusals and each.site.state(now) == "Ready"]
-    for each in placement.place(willing, len(rows)):
+    for each in placement.place(_willing(offers, refusals, now), len(rows)):
         ledger.offer(db, request, rows[: len(each.seats)], each, now)
         rows = rows[len(each.seats) :]
     if rows:
         reason = reason or _obstacles(offers, refusals, now)
         _explain(db, request, reason)
     return reason
+
+
+def _refusals(request: Row, now: float) -> dict[str, Refusal]:
+    return {cluster: each for cluster, each in request.refusals.items() if each.until is None or each.until > now}
+
+
+def _willing(offers: Sequence[Offer], refusals: dict[str, Refusal], now: float) -> list[Offer]:
+    return [each for each in offers if each.site.name not in refusals and each.site.state(now) == "Ready"]
+
+
+def _likeness(request: Row, now: float) -> bytes:
+    """Equal for requests that placement cannot tell apart."""
+    refusals = {cluster: (each.reason, each.until is None) for cluster, each in _refusals(request, now).items()}
+    return msgspec.json.encode((request.needs, request.is_chart, refusals))
 
 
 def _obstacles(offers: Sequence[Offer], refusals: dict[str, Refusal], now: float) -> str:

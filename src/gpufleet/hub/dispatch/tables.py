@@ -30,6 +30,7 @@ class State(StrEnum):
 
 UNWANTED = (State.STOPPING, State.LOST)
 RESERVING = (State.OFFERED, State.ACCEPTED, State.STARTING, State.RUNNING, *UNWANTED)
+STARTED = (State.STARTING, State.RUNNING)
 OPEN = (State.QUEUED, *RESERVING)
 
 
@@ -50,6 +51,8 @@ clusters = sql.Table(
     sql.Column("registration", Packed(Registration)),
     sql.Column("heartbeat", Packed(Heartbeat)),
     sql.Column("seen", sql.Double),
+    # Set while it has been silent for too long: from when its instances go wherever else there is room.
+    sql.Column("given_up", sql.Double),
     # By GPU name: what the last heartbeat counted as allocated, beyond this hub's instances.
     sql.Column("used_by_others", Packed(dict[str, int])),
 )

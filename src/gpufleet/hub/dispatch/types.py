@@ -68,7 +68,17 @@ class Reply(msgspec.Struct, rename="camel"):
 
 
 InstanceState = Literal[
-    "Queued", "Placed", "Starting", "Running", "Terminating", "Lost", "Completed", "Failed", "Terminated", "Replaced"
+    "Queued",
+    "Placed",
+    "Starting",
+    "Running",
+    "Unknown",
+    "Terminating",
+    "Lost",
+    "Completed",
+    "Failed",
+    "Terminated",
+    "Replaced",
 ]
 
 

@@ -5,15 +5,30 @@ from typing import cast
 
 import sqlalchemy as sql
 
-from gpufleet.hub.dispatch import scheduling, types
+from gpufleet.hub.dispatch import scheduling, tables, types
 from gpufleet.hub.dispatch.placement import ANY_NODE, Site
-from gpufleet.hub.dispatch.tables import OPEN, Row, State, instances, requests
+from gpufleet.hub.dispatch.tables import OPEN, STARTED, Row, State, instances, requests
 from gpufleet.hub.server import RefusedError
 from gpufleet.hub.tokens import Caller
 
 _NAMES = {State.OFFERED: "Placed", State.ACCEPTED: "Starting", State.STOPPING: "Terminating"}
-_FURTHEST_BEHIND = ("Queued", "Placed", "Starting", "Running", "Terminating", "Failed", "Terminated", "Completed")
-_INSTANCES = sql.select(instances, *requests.c["name", "waiting_for"]).join(requests).order_by(instances.c.id)
+_FURTHEST_BEHIND = (
+    "Unknown",
+    "Queued",
+    "Placed",
+    "Starting",
+    "Running",
+    "Terminating",
+    "Failed",
+    "Terminated",
+    "Completed",
+)
+_INSTANCES = (
+    sql.select(instances, *requests.c["name", "waiting_for"], tables.clusters.c.given_up)
+    .join_from(instances, requests)
+    .outerjoin(tables.clusters, tables.clusters.c.name == instances.c.cluster)
+    .order_by(instances.c.id)
+)
 _REQUEST = sql.select(*requests.c["id", "name", "owner", "kind", "source", "wanted", "created"])
 
 
@@ -56,13 +71,18 @@ def _visible(caller: Caller) -> list[sql.ColumnElement[bool]]:
 
 
 def _instance(row: Row) -> types.Instance:
+    state, reason = _NAMES.get(row.state) or row.state.capitalize(), row.cause or ""
+    if row.state == State.QUEUED:
+        reason = row.waiting_for
+    elif row.given_up and row.state in STARTED:
+        state, reason = "Unknown", f"{row.cluster} is silent; this is replaced once another cluster has room"
     return types.Instance(
         id=f"i-{row.id}",
         request=row.request,
         name=row.name,
-        state=cast(types.InstanceState, _NAMES.get(row.state) or row.state.capitalize()),
+        state=cast(types.InstanceState, state),
         since=_time(row.since),
-        reason=row.waiting_for if row.state == State.QUEUED else row.cause or "",
+        reason=reason,
         log=row.log or "",
         cluster=row.cluster or "",
         instance_type=row.instance_type or "",

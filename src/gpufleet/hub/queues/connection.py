@@ -11,6 +11,7 @@ import structlog
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.errors import Error as NatsError
+from nats.errors import MaxPayloadError
 from nats.js import api
 
 from gpufleet.api.errors import FleetError, InputError
@@ -82,8 +83,11 @@ class Queues:
             *(stream.publish(subject, body, headers={"Nats-Msg-Id": name}) for name, subject, body in messages),
             return_exceptions=True,
         )
-        for result in results:
-            if isinstance(result, BaseException):
+        for (_, subject, _), result in zip(messages, results, strict=True):
+            if isinstance(result, MaxPayloadError):
+                # It would hold up every cluster's messages for ever. Its deadline treats it as unanswered.
+                _log.error("dropped a message that is larger than NATS's max_payload", subject=subject)
+            elif isinstance(result, BaseException):
                 broken.set()
                 raise QueuesError(f"cannot publish to NATS: {cause(result)}")
 
