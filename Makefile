@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
+# The tests start hundreds of processes, and each would compile what it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test test-quick lint generate bench
 
 install: $(INSTALLED)
@@ -17,6 +20,7 @@ demo: install
 
 # The tests mostly wait for clusters, so four at a time suit even two cores. A file's tests share their cluster.
 test: install
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder
 
 test-quick: install

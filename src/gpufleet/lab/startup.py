@@ -45,7 +45,7 @@ def start(layout: Layout, record: Record, progress: Callable[[str], None]) -> No
     layers = []
     if not options.simulated:
         progress("Building the gpufleet image")
-        layers = stock.build_gpufleet_layers(layout.directory / "image", helm="dispatch" in options.addons)
+        layers = stock.build_gpufleet_layers(layout.directory / "image", dispatch="dispatch" in options.addons)
     wait_for("the cluster to start", lambda: check_supervisor() or layout.control_socket.exists(), timeout=300)
     if layers:
         stock.push_stock_images(Registry(ask(layout, "registry", "host")), layers)

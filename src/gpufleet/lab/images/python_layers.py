@@ -1,6 +1,7 @@
 """Python, gpufleet and its dependencies as layers, copied from the environment that runs the lab."""
 
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -20,6 +21,10 @@ _VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 _PREFIX = "opt/python"
 _SITE_PACKAGES = f"{_PREFIX}/lib/python{_VERSION}/site-packages"
 _ONLY_FOR_THE_LAB = {"py-rattler"}
+# Every node unpacks the image, and these would be half of it.
+_UNUSED_IN_LIBRARIES = re.compile(
+    r"kubernetes/(aio/)?client/(api|models)/(?!(__pycache__/)?__init__)|botocore/data/(?!sqs/).*/|zstandard/_cffi"
+)
 _UNUSED_IN_PYTHON = shutil.ignore_patterns(
     *("conda-meta", "include", "share", "man", "*-conda-*", "compiler_compat", "*.a", "libpython3*", "config-3*"),
     *("tcl*", "tk*", "itcl*", "tdbc*", "libtcl*", "libtk*", "idlelib", "turtledemo", "ensurepip", "test", "lib2to3"),
@@ -30,26 +35,38 @@ _LOADER = {"x86_64": "lib64/ld-linux-x86-64.so.2", "aarch64": "lib/ld-linux-aarc
 
 
 def runtime_layer() -> Blob:
-    """The heavy layer, cached until a dependency changes."""
-    dependencies = _dependencies()
+    """The heavy layer."""
+    return _library_layer(_dependencies(""), python=True)
+
+
+def extra_layer(extra: str) -> Blob:
+    """The libraries that an extra of the package adds."""
+    present = {dependency.name for dependency in _dependencies("")}
+    return _library_layer([each for each in _dependencies(extra) if each.name not in present], python=False)
+
+
+def _library_layer(dependencies: list[metadata.Distribution], *, python: bool) -> Blob:
+    """Cached until a dependency changes."""
 
     def fill(entry: Path) -> None:
-        python = conda.environment("python", [f"python={_VERSION}", "libstdcxx"], runs_at=f"/{_PREFIX}")
-        announce(f"Packing Python and {len(dependencies)} libraries into an image layer (once)")
         root = entry / "root"
-        shutil.copytree(python, root / _PREFIX, symlinks=True, ignore=_UNUSED_IN_PYTHON)
+        if python:
+            prefix = conda.environment("python", [f"python={_VERSION}", "libstdcxx"], runs_at=f"/{_PREFIX}")
+            shutil.copytree(prefix, root / _PREFIX, symlinks=True, ignore=_UNUSED_IN_PYTHON)
+            _copy_glibc(root)
+        announce(f"Packing {len(dependencies)} libraries into an image layer (once)")
         for dependency in dependencies:
             _copy_distribution(dependency, root / _SITE_PACKAGES)
-        _copy_glibc(root)
         _pack(root, entry / "layer.tar")
 
     versions = sorted(f"{dependency.name}=={dependency.version}" for dependency in dependencies)
-    return Blob.of_file(cached("layer", [_VERSION, *platform.libc_ver(), *versions], fill) / "layer.tar")
+    recipe = [_VERSION, *platform.libc_ver(), _UNUSED_IN_LIBRARIES.pattern, *versions]
+    return Blob.of_file(cached("layer", recipe, fill) / "layer.tar")
 
 
 def package_layer(scratch: Path) -> Blob:
     root = scratch / "root"
-    ignored = shutil.ignore_patterns("__pycache__", "chart")
+    ignored = shutil.ignore_patterns("chart")
     shutil.copytree(Path(gpufleet.__file__).parent, root / _SITE_PACKAGES / "gpufleet", ignore=ignored)
     commands = root / "usr/local/bin"
     commands.mkdir(parents=True)
@@ -60,10 +77,10 @@ def package_layer(scratch: Path) -> Blob:
     return Blob.of_file(scratch / "layer.tar")
 
 
-def _dependencies() -> list[metadata.Distribution]:
+def _dependencies(own_extra: str) -> list[metadata.Distribution]:
     found: dict[str, metadata.Distribution] = {}
     seen: set[tuple[str, str]] = set()
-    pending = [("gpufleet", ""), ("gpufleet", "dispatch")]
+    pending = [("gpufleet", own_extra)]
     while pending:
         name, extra = wanted = pending.pop()
         if wanted in seen or name in _ONLY_FOR_THE_LAB:
@@ -83,7 +100,7 @@ def _dependencies() -> list[metadata.Distribution]:
 def _copy_distribution(distribution: metadata.Distribution, site_packages: Path) -> None:
     for file in distribution.files or []:
         source = Path(file.locate())
-        if ".." not in file.parts and source.is_file():
+        if ".." not in file.parts and not _UNUSED_IN_LIBRARIES.match(str(file)) and source.is_file():
             (site_packages / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(source, site_packages / file)  # keeps the time, so its bytecode stays valid
 

@@ -15,12 +15,13 @@ BUSYBOX_TAGS = (
 )
 
 
-def build_gpufleet_layers(scratch: Path, *, helm: bool = False) -> list[Blob]:
-    """Only the agent runs Helm, which is large, so other labs start without it."""
+def build_gpufleet_layers(scratch: Path, *, dispatch: bool = False) -> list[Blob]:
+    """Helm and the libraries of dispatch are large, so other labs start without them."""
     from gpufleet.lab.images import python_layers
 
     layers = [python_layers.runtime_layer(), python_layers.package_layer(scratch)]
-    if helm:
+    if dispatch:
+        layers.append(python_layers.extra_layer("dispatch"))
         layers.append(layer_of_files({"/usr/local/bin/helm": programs.path("helm").read_bytes()}))
     return layers
 
