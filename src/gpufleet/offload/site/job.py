@@ -56,7 +56,8 @@ class Job:
         if row is None or row.has_ended:
             progress = read_progress(self.folder, self.record)
             output = self.folder.read(self.folder.job_output.name, 8192)
-            self._end(outcome_of(self.job_id, row, progress, output, time.time()))
+            ended = min(row.end_time, time.time()) if row and row.end_time else time.time()
+            self._end(outcome_of(self.job_id, row, progress, output, ended))
 
     def _end(self, outcome: Outcome) -> None:
         self.outcome = outcome

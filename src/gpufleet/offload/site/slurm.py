@@ -7,6 +7,7 @@ import shlex
 import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import datetime
 from pathlib import PurePath
 from typing import IO
 
@@ -68,14 +69,14 @@ class Slurm:
 
     def queue(self) -> list[Row]:
         whose = [] if os.geteuid() == 0 else [f"--user={os.geteuid()}"]
-        columns = "--Format=JobID:|,State:|,exit_code:|,Reason:|,Command:|,StdOut:"
+        columns = "--Format=JobID:|,State:|,exit_code:|,EndTime:|,Reason:|,Command:|,StdOut:"
         printed = self.output(self._config.squeue_path, "--noheader", "--all", "--states=all", *whose, columns)
-        table = _table(printed, 6)
+        table = _table(printed, 7)
         if printed.strip() and not table:  # or every job would pass for forgotten
             raise FleetError(f"cannot read what squeue printed: {printed[:200]!r}")
         return [
-            Row(job_id, state, exit_code(code), reason, _folder_name(script, output))
-            for job_id, state, code, reason, script, output in table
+            Row(job_id, state, exit_code(code), reason, _folder_name(script, output), _seconds(end))
+            for job_id, state, code, end, reason, script, output in table
         ]
 
     def history(self, job_ids: Sequence[str]) -> dict[str, Row]:
@@ -124,6 +125,14 @@ class Slurm:
             env=self._environment,
             timeout=seconds,
         )
+
+
+def _seconds(local_time: str) -> float:
+    """Zero for `N/A` and the like."""
+    try:
+        return datetime.fromisoformat(local_time).timestamp() if "T" in local_time else 0
+    except ValueError:
+        return 0
 
 
 def _folder_name(script: str, output: str) -> str:

@@ -45,6 +45,7 @@ class Row(NamedTuple):
     exit_code: int = 0
     reason: str = ""
     folder: str = ""  # the name of the job's folder
+    end_time: float = 0  # if Slurm gives one
 
     @property
     def state(self) -> str:
