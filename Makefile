@@ -18,10 +18,10 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: install
 	@$(BIN)/gpufleet lab demo
 
-# The tests mostly wait for clusters, so four at a time suit even two cores. A file's tests share their cluster.
+# The tests mostly wait for clusters, so three at a time suit even two cores. A file's tests share their cluster.
 test: install
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 test-quick: install
 	$(BIN)/pytest -m 'not slow and not cluster'
