@@ -27,6 +27,7 @@ from gpufleet.kube.feed import Feed
 from gpufleet.lab import programs
 from gpufleet.lab.control_plane import ControlPlane
 from gpufleet.lab.dispatch import LocalHub, add_gpu_node
+from gpufleet.lab.processes import Child
 
 SAMPLES = int(os.environ.get("SAMPLES", "100"))
 REQUESTS = int(os.environ.get("REQUESTS", "100"))
@@ -123,6 +124,16 @@ async def measure(plane: ControlPlane, hub: LocalHub, token: str) -> list[Figure
     ]
 
 
+async def while_alive(work: Awaitable[list[Figure]], *processes: Child) -> list[Figure]:
+    """Fails at once, with its log, if a process ends."""
+    task = asyncio.ensure_future(work)
+    while not task.done():
+        for process in processes:
+            process.check()
+        await asyncio.wait([task], timeout=1)
+    return task.result()
+
+
 def peak_mebibytes(pid: int) -> float:
     return int(re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
 
@@ -140,7 +151,8 @@ def main() -> None:
         hub.wait_until_ready(server)
         agent = hub.add_agent("bench", plane.kubeconfig).start()
         stack.callback(agent.stop)
-        figures = asyncio.run(measure(plane, hub, hub.manage("token", "create", "bench")))
+        token = hub.manage("token", "create", "bench")
+        figures = asyncio.run(while_alive(measure(plane, hub, token), server, agent))
         nats = int(Path(f"/proc/{server.pid}/task/{server.pid}/children").read_text())
         for name, pid, target in (("hub", server.pid, 200), ("agent", agent.pid, 200), ("nats", nats, None)):
             figures.append(Figure(f"{name}_peak_mib", peak_mebibytes(pid), 0, target, absolute=True))
