@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gpufleet.api.core import Node
+from gpufleet.api.core import Node, Pod
 from gpufleet.api.gpunode import GPUNode
 from gpufleet.api.meta import Kind
 from gpufleet.api.names import ALLOCATOR_LABEL
@@ -241,6 +241,7 @@ async def test_deleting_waits_for_claims_and_then_removes_all_that_it_made(stack
     await stacks.install(podSecurityLabels=True)
     assert '"pod-security.kubernetes.io/enforce":"privileged"' in (await marks())[1]
     user = await stacks.pod(busy, gpu=0)
+    test_pod = await stacks.pod(idle, namespace=NAMESPACE, labels={"app": "nvidia-cuda-validator"})
     await stacks.client.delete(await stacks.client.get(GPUStack, "gpus"))
     await stacks.until_stack(lambda status: status.nodes == 1 and user.name in message(status))
     await eventually(lambda: stacks.versions(idle, busy) == ["", "565.57.01"])
@@ -249,6 +250,25 @@ async def test_deleting_waits_for_claims_and_then_removes_all_that_it_made(stack
     await stacks.finish(user)
     await stacks.until_gone("gpus")
     assert (await made(stacks), await marks()) == ({}, before)
+    left = await stacks.client.get(Pod, test_pod.name, NAMESPACE)
+    assert left is None or left.deleting
+
+
+async def test_a_plugin_that_is_switched_off_outlasts_its_users(stacks):
+    node = await stacks.gpu_node(vendor="amd")
+    await stacks.stack(amd={}, allocator="devicePlugin")
+    plugin = await eventually(lambda: stacks.actors.operands(node).get("amd-device-plugin"))
+    user = await stacks.pod(node, limits={"amd.com/gpu": "1"})
+    before = await made(stacks)
+    off = {"devicePlugin": {"enabled": False}}
+    await stacks.stack(amd=off, allocator="devicePlugin")
+    await stacks.until_stack(lambda status: any(user.name in each for each in status.skipped))
+    assert (await made(stacks)).keys() == before.keys()
+    assert (await stacks.labels(node)).items() >= plugin.spec.node_selector.items()
+
+    await stacks.finish(user)
+    await stacks.stack(amd=off, allocator="devicePlugin", podSecurityLabels=True)
+    await eventually(lambda: "amd-device-plugin" not in stacks.actors.operands(node))
 
 
 async def test_a_node_with_two_vendors_gpus_serves_both_stacks(stacks):

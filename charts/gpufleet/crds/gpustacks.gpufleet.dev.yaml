@@ -2990,7 +2990,7 @@ spec:
                 type: array
                 items:
                   type: string
-                description: Kinds that the cluster lacks, and objects that another owns.
+                description: Absent kinds, others' objects, and plugins yet to be pruned.
               rollout:
                 description: Nodes on their way to the spec's driver and allocator.
                 type: object
@@ -3004,6 +3004,11 @@ spec:
                   failed:
                     type: integer
                     description: Nodes that did not validate, or have new faults.
+                  failedNodes:
+                    type: array
+                    items:
+                      type: string
+                    description: Up to 50 of those, and of failed ones since removed.
           apiVersion:
             type: string
           kind:

@@ -71,8 +71,6 @@ exec 3</dev/nvidia0
 mkdir -p /tmp/www && echo ok >/tmp/www/health && httpd -p 9400 -h /tmp/www
 {_REST}"""
 
-_PLUGIN = f"{_START}trap 'exit 0' TERM\n{_REST}"
-
 # For each section of the spec: its image's repository, and the files in it. The first is its entry point.
 _IMAGES = {
     "driverManager": ("driver-manager", {"/usr/bin/driver-manager": _MANAGER}),
@@ -82,7 +80,6 @@ _IMAGES = {
     ),
     "validator": ("validator", {"/usr/bin/nvidia-validator": _VALIDATOR}),
     "dcgmExporter": ("dcgm-exporter", {"/usr/bin/dcgm-exporter": _EXPORTER}),
-    "devicePlugin": ("device-plugin", {"/usr/bin/nvidia-device-plugin": _PLUGIN}),
 }
 
 
@@ -92,11 +89,11 @@ def push_operands(lab: Lab) -> None:
         registry.push(f"standin/{repository}:{_TAG}", [*base, layer_of_files(files)], entrypoint=list(files)[:1])
 
 
-def push_driver(lab: Lab, version: str, *, broken: bool = False) -> None:
+def push_driver(lab: Lab, version: str) -> None:
     """It lies on gpufleet's own image, whose Python changes the simulated hardware."""
     files = {
         "/etc/driver-version": version,
-        "/usr/bin/nvidia-driver": f"{_START}echo 'The module does not build' >&2; exit 1\n" if broken else _DRIVER,
+        "/usr/bin/nvidia-driver": _DRIVER,
         "/usr/bin/nvidia-smi": f"{_START}cat /{DRIVER_ROOT}/version\n",
     }
     content = layer_of_files(files).content

@@ -16,6 +16,8 @@ from gpufleet.stack.view import NodeView
 def decide(view: NodeView, given: Circumstances) -> Step:
     if view.place.rival:
         return Step(delete=view.holds)
+    if view.lost:
+        return Step(patch={"metadata": {"labels": view.lost}})
     if view.place.standing is not Standing.MEMBER and (hold := view.others_work):
         return Step(waiting=Problem("hold", f"it waits for the work under NodeHold {hold.name} to end"))
     if view.place.standing is Standing.LEAVING:
@@ -61,8 +63,16 @@ def _is_stranded(view: NodeView, given: Circumstances) -> bool:
     if view.revision == view.target.revision:
         return False
     labels = view.node.metadata.labels | view.member.system.labels(*FACETS)
-    served = any(each.revision and each.serves(labels) for each in given.daemon_sets)
-    return not served and not any(pod.metadata.labels.revision for pod in view.pods)
+    if view.place.standing is Standing.JOINING or any(
+        each.revision and each.serves(labels) for each in given.daemon_sets
+    ):
+        return False
+    before = view.node.metadata.labels
+    if any(before.get(key, value) != value for key, value in labels.items()):
+        return True
+    # Its DaemonSet may have been deleted by hand, which leaves the module loaded under whatever uses it.
+    in_use = view.record.in_service and view.may_have_users
+    return not in_use and not any(pod.metadata.labels.revision for pod in view.pods)
 
 
 def _change_if_idle(view: NodeView, marks: Marks, given: Circumstances) -> tuple[Marks, Step]:

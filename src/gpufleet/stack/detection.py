@@ -1,6 +1,7 @@
 """Finds a node's System. Node Feature Discovery's labels are used where they are, and outlast it."""
 
 import re
+from collections.abc import Iterable
 
 import msgspec
 
@@ -44,7 +45,7 @@ class Release(Model):
 
 def release_of(node: Node) -> Release:
     labels, image = node.metadata.labels, node.status.node_info.os_image
-    known = _stored(node)
+    known = stored_release(node)
     if known and image not in ("", known.os_image):
         known = None
     name, version = labels.get(NFD_RELEASE + "ID"), labels.get(NFD_RELEASE + "VERSION_ID")
@@ -71,7 +72,11 @@ def system_of(node: Node, release: Release) -> System:
     )
 
 
-def _stored(node: Node) -> Release | None:
+def kmm_has_loaded(labels: Iterable[str]) -> bool:
+    return any(key.startswith("kmm.node.kubernetes.io/") and key.endswith(".version.ready") for key in labels)
+
+
+def stored_release(node: Node) -> Release | None:
     try:
         return msgspec.json.decode(node.metadata.annotations.get(RELEASE_ANNOTATION, ""), type=Release)
     except msgspec.DecodeError:

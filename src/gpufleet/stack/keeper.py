@@ -8,7 +8,7 @@ from http import HTTPStatus
 from gpufleet.api.core import Pod
 from gpufleet.api.errors import FleetError, InputError
 from gpufleet.api.fleetpolicy import halt
-from gpufleet.api.meta import Condition, Manifest, Object, condition, is_true
+from gpufleet.api.meta import Condition, Manifest, condition, is_true
 from gpufleet.api.names import GROUP
 from gpufleet.api.nodehold import Scope
 from gpufleet.api.stack.resource import GPUStack, GPUStackStatus
@@ -22,11 +22,11 @@ from gpufleet.stack.membership import Standing
 from gpufleet.stack.metrics import StackMetrics
 from gpufleet.stack.move import hold_for
 from gpufleet.stack.nodes import NodeKeeper
-from gpufleet.stack.observed import DaemonSet
 from gpufleet.stack.proof import RETRY_SECONDS, ImageProofs
+from gpufleet.stack.pruning import delete_test_pods, plugins_in_use, still_needed
 from gpufleet.stack.render import namespace_labels, render
 from gpufleet.stack.report import Report, census_of, report_on
-from gpufleet.stack.rollout import Plan, plan_rollout
+from gpufleet.stack.rollout import Plan, plan_rollout, replaced_failures
 from gpufleet.stack.state import StackState, World
 from gpufleet.stack.status import stack_status
 from gpufleet.stack.step import Gate
@@ -155,20 +155,11 @@ class StackKeeper:
         await self._label_namespace(site.stack, state, namespace_labels(site, objects))
         absent = {each["kind"] for each in state.objects} - {each["kind"] for each in objects}
         left_out = await self._inventory.apply(site.stack, objects)
-        state.skipped = [*(f"{kind}: the cluster has no such kind" for kind in absent), *left_out]
-        await self._inventory.prune(site.stack, self._still_needed(state))
-
-    def _still_needed(self, state: StackState) -> Callable[[Object], bool]:
-        """A former driver stays while a node runs it, and so does all that it may depend on."""
-        lagging = any(r.revision and not (r.driver and r.driver.revision == r.revision) for r in state.reports.values())
-
-        def keep(item: Object) -> bool:
-            if not isinstance(item, DaemonSet):
-                return lagging
-            nodes = map(self._world.fleet.nodes.get, state.reports)
-            return bool(item.revision) and any(node and item.serves(node.metadata.labels) for node in nodes)
-
-        return keep
+        daemon_sets = self._inventory.daemon_sets(site.stack)
+        serving = await plugins_in_use(self._world, state, daemon_sets, self._nodes.users)
+        kept = (f"DaemonSet {name}: it stays until {user} is done with the GPUs" for name, user in serving.items())
+        state.skipped = [*(f"{kind}: the cluster has no such kind" for kind in absent), *left_out, *kept]
+        await self._inventory.prune(site.stack, still_needed(self._world, site.stack, state, serving))
 
     async def _label_namespace(self, stack: GPUStack, state: StackState, labels: dict[str, str]) -> None:
         """Each stack is a field manager of its own, so a label goes when the last stack that wants it does."""
@@ -196,7 +187,8 @@ class StackKeeper:
                 return Plan(Gate.STOP, "ImageNotFound", f"{failure}. See spec.registry and spec.upgrade.verifyImages")
             if unanswered:
                 return Plan(Gate.WAIT, "CheckingImages", f"{unanswered[0]} is being looked up")
-        return plan_rollout(stack.spec.upgrade, state.reports, halt(self._world.fleet.policy), now())
+        replaced = replaced_failures(stack, state.reports)
+        return plan_rollout(stack.spec.upgrade, state.reports, halt(self._world.fleet.policy), now(), replaced)
 
     def _set_gate(self, state: StackState, gate: Gate) -> None:
         if gate is not state.gate:
@@ -227,6 +219,7 @@ class StackKeeper:
             stopped = await self._inventory.prune(stack, lambda item: item.KIND.name not in _WORKLOADS)
             idle = stopped and stack.name not in self._world.pods_by_stack
             if idle and await self._inventory.prune(stack, lambda _: False):
+                await delete_test_pods(self._world, stack)
                 await self._label_namespace(stack, state, {})
                 await self._world.stacks.catch_up(await remove_finalizer(self._client, stack, FINALIZER))
                 return None

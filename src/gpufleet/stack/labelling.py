@@ -38,21 +38,24 @@ def member_patch(view: NodeView, marks: Marks) -> Manifest:
     member = view.unlabelled._replace(allocator=marks.allocator or view.unlabelled.allocator)
     wanted = vendor_stack(vendor).node_labels(view.site, member)
     missing = {key: value for key, value in wanted.items() if not present.get(key)}
-    labels: Changes = dict.fromkeys(_switches(view) - wanted.keys()) | missing
+    # A plugin that the spec no longer has ends with its DaemonSet, which waits for the pods that it serves.
+    selected = {key for pod in view.pods for key in pod.spec.node_selector if key.startswith(names.OPERAND_SWITCH)}
+    labels: Changes = dict.fromkeys(_switches(view) - wanted.keys() - selected) | missing
+    driver_label = marks.record.driver_label or view.driver.label
+    chosen = {
+        names.member_label(vendor): stack.name,
+        names.allocator_label(vendor): str(marks.allocator or BETWEEN_ALLOCATORS),
+    } | ({driver_label: marks.revision} if marks.revision else {})
     added = {key: value for key, value in view.record.added.items() if key not in labels} | missing
     record = replace(
         marks.record,
         selector=selector_digest(stack),
-        driver_label=marks.record.driver_label or view.driver.label,
+        driver_label=driver_label,
+        chosen=chosen,
         added={key: value for key, value in added.items() if not key.startswith(vendor_stack(vendor).switch_prefixes)},
     )
     labels |= member.system.labels(*FACETS)
-    labels |= {
-        names.member_label(vendor): stack.name,
-        names.allocator_label(vendor): marks.allocator or BETWEEN_ALLOCATORS,
-        view.record.driver_label: None,
-        record.driver_label: marks.revision or None,
-    }
+    labels |= {view.record.driver_label: None, driver_label: None, **chosen}
     if not view.pooled:
         ours = marks.allocator is StackAllocator.GPUFLEET and not record.fenced
         shared = ours and all(_allows_gpufleet(view.node, other) for other in _other_vendors(view))
@@ -73,7 +76,7 @@ def claimants_patch(view: NodeView) -> Manifest:
 def leaving_patch(view: NodeView) -> Manifest:
     """What a person has set or changed stays."""
     vendor, record, present = view.vendor, view.record, view.node.metadata.labels
-    keys = {key for key in _switches(view) if present[key] == names.RUNNING or present[key].startswith("paused")}
+    keys = {key for key in _switches(view) if present[key] in ("", names.RUNNING) or present[key].startswith("paused")}
     keys |= {key for key, value in record.added.items() if present.get(key) == value}
     keys |= {names.member_label(vendor), names.allocator_label(vendor), record.driver_label}
     labels: Changes = dict.fromkeys(keys)

@@ -18,7 +18,7 @@ from gpufleet.stack.membership import Standing
 from gpufleet.stack.record import Outcome, record_of
 from gpufleet.stack.report import Report, report_on
 from gpufleet.stack.state import StackState, World
-from gpufleet.stack.step import Circumstances, Question, Step
+from gpufleet.stack.step import Circumstances, Gate, Question, Step
 from gpufleet.stack.view import NodeView
 from gpufleet.usage.users import Occupants, claim_keys, find_usage
 
@@ -63,7 +63,7 @@ class NodeKeeper:
             step = decide(view, self._circumstances(state, view, answers))
             if step.question is None:
                 break
-            answers[step.question] = await (self._users if step.question is Question.USERS else self._jobs)(view)
+            answers[step.question] = await (self.users(name) if step.question is Question.USERS else self._jobs(view))
         self._note(stack, state, name, report_on(view, step.waiting))
         await self._carry_out(view, step)
         delays = [(step.until - now()).total_seconds()] if step.until else []
@@ -86,8 +86,11 @@ class NodeKeeper:
         )
 
     def _note(self, stack: str, state: StackState, name: str, report: Report | None) -> None:
-        if state.reports.get(name) != report:
+        if (before := state.reports.get(name)) != report:
             if report:
+                if report.failing and not (before and before.failing):
+                    # Its place in the budget is about to pass on. No drain may start before the rollout is judged.
+                    state.gate = Gate.WAIT
                 state.reports[name] = report
             else:
                 del state.reports[name]
@@ -136,15 +139,15 @@ class NodeKeeper:
                     self._client, view.site.stack, "NodeFailed", note, warning=True, occasion=str(move.at)
                 )
 
-    async def _pods(self, view: NodeView, labels: str = "") -> list[Pod]:
-        return await self._client.list(Pod, labels=labels, fields=f"spec.nodeName={view.node.name},{UNFINISHED}")
+    async def _pods(self, node: str, labels: str = "") -> list[Pod]:
+        return await self._client.list(Pod, labels=labels, fields=f"spec.nodeName={node},{UNFINISHED}")
 
     async def _jobs(self, view: NodeView) -> list[str]:
         jobs = view.site.stack.spec.upgrade.wait_for_jobs
-        return sorted(f"pod {pod.key}" for pod in await self._pods(view, jobs.pod_selector)) if jobs else []
+        return sorted(f"pod {pod.key}" for pod in await self._pods(view.node.name, jobs.pod_selector)) if jobs else []
 
-    async def _users(self, view: NodeView) -> list[str]:
-        pods = await self._pods(view)
+    async def users(self, node: str) -> list[str]:
+        pods = await self._pods(node)
         claims = {}
         for key in {key for pod in pods for key in claim_keys(pod)}:
             namespace, _, name = key.partition("/")

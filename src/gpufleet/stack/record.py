@@ -1,5 +1,6 @@
 """What a stack remembers about a node. It is kept on the Node, and written with the labels that it explains."""
 
+from collections.abc import Container
 from enum import StrEnum
 
 import msgspec
@@ -7,7 +8,7 @@ import msgspec
 from gpufleet.api.core import Node
 from gpufleet.api.meta import Model, Time
 from gpufleet.api.names import Vendor
-from gpufleet.api.stack.labels import PREFIX
+from gpufleet.api.stack.labels import PREFIX, member_label
 from gpufleet.api.stack.resource import StackAllocator
 
 VERSION = 1
@@ -42,6 +43,8 @@ class Record(Model):
     # A digest of the selector that the node last matched.
     selector: str = ""
     driver_label: str = ""
+    # The labels that name its stack, allocator and driver, so that one that is deleted can be put back.
+    chosen: dict[str, str] = {}
     # The vendor's labels that the stack has set.
     added: dict[str, str] = {}
     # The label gpufleet.dev/allocator as the stack found it.
@@ -67,3 +70,11 @@ def record_of(node: Node, vendor: Vendor) -> Record | None:
         return msgspec.json.decode(text, type=Record)
     except msgspec.DecodeError:
         return Record(VERSION, in_service=True)
+
+
+def lost_labels(node: Node, vendor: Vendor, stacks: Container[str]) -> dict[str, str]:
+    """Those of a stack that is gone are not missed."""
+    chosen = record.chosen if (record := record_of(node, vendor)) else {}
+    if chosen.get(member_label(vendor), "") not in stacks:
+        return {}
+    return {key: value for key, value in chosen.items() if not node.metadata.labels.get(key)}

@@ -35,6 +35,10 @@ class Report(NamedTuple):
     problem: Problem | None = None
     has_nfd_labels: bool = False
 
+    @property
+    def failing(self) -> bool:
+        return self.state is NodeState.FAILED or bool(self.new_fault)
+
 
 def report_on(view: NodeView, waiting: Problem | None = None) -> Report:
     standing, rival = view.place

@@ -1,11 +1,11 @@
 """Which nodes of a stack start to move next, or why none does. No I/O."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
 from gpufleet.api.fleetpolicy import Halt
-from gpufleet.api.stack.resource import Upgrade
+from gpufleet.api.stack.resource import GPUStack, Upgrade
 from gpufleet.rollout.waves import NodeState, Pace, Verdict, next_step
 from gpufleet.stack.report import Report
 from gpufleet.stack.step import Gate
@@ -30,7 +30,17 @@ def states_of(reports: Mapping[str, Report]) -> dict[str, NodeState]:
     return states
 
 
-def plan_rollout(upgrade: Upgrade, reports: Mapping[str, Report], halt: Halt | None, now: datetime) -> Plan:
+def replaced_failures(stack: GPUStack, reports: Mapping[str, Report]) -> list[str]:
+    """Nodes that failed on this spec and have since gone. Forgotten, they would make each node the canary in turn."""
+    if stack.status.observed_generation != stack.metadata.generation:
+        return []
+    failed = stack.status.rollout.failed_nodes
+    return [name for name in failed if name not in reports or reports[name].state in (None, NodeState.PENDING)]
+
+
+def plan_rollout(
+    upgrade: Upgrade, reports: Mapping[str, Report], halt: Halt | None, now: datetime, replaced: Sequence[str] = ()
+) -> Plan:
     states = states_of(reports)
     pending = [name for name, state in states.items() if state is NodeState.PENDING]
     if not pending and NodeState.WORKING not in states.values():
@@ -44,6 +54,7 @@ def plan_rollout(upgrade: Upgrade, reports: Mapping[str, Report], halt: Halt | N
     # Nodes that do not work have the least to lose, and after a revert they are the ones to mend.
     queue = sorted(first or ([] if busy else able), key=lambda name: (reports[name].validated, name))
     started = {name: state for name, state in states.items() if state is not NodeState.PENDING}
+    started |= {f"{name} (since removed)": NodeState.FAILED for name in replaced}
     step = next_step(started | dict.fromkeys(queue, NodeState.PENDING), _pace(upgrade, len(reports)), now)
     if step.verdict is Verdict.HALT:
         return Plan(Gate.STOP, "Halted", f"{step.message}. Revert the spec, or allow more in spec.upgrade")

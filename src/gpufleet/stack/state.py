@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from gpufleet.api.core import Node
 from gpufleet.api.meta import Manifest
 from gpufleet.api.stack.labels import STACK
@@ -12,6 +14,7 @@ from gpufleet.rollout.waves import NodeState
 from gpufleet.stack.discovery import Cluster
 from gpufleet.stack.membership import place_of
 from gpufleet.stack.observed import OperandPod
+from gpufleet.stack.record import lost_labels
 from gpufleet.stack.report import Report
 from gpufleet.stack.step import Gate
 from gpufleet.stack.vendor import Census, Site
@@ -30,6 +33,8 @@ class StackState:
     census: Census | None = None
     objects: list[Manifest] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
+    # The node that last kept a plugin from being pruned. It is asked first.
+    busy: str = ""
     namespace_labels: dict[str, str] | None = None
     # A spec that was refused, why, and when by the monotonic clock.
     refusal: tuple[Site, str, float] | None = None
@@ -58,9 +63,11 @@ class World:
 
     def view(self, site: Site, node: Node) -> NodeView | None:
         fleet, name = self.fleet, node.name
-        gpu_node = fleet.gpu_nodes.get(name)
-        place = place_of(site.stack, node, gpu_node, self.stacks.all(), self.cluster.rivals)
+        gpu_node, stacks = fleet.gpu_nodes.get(name), self.stacks.all()
+        if lost := lost_labels(node, site.stack.vendor, [each.name for each in stacks]):
+            node = replace(node, metadata=replace(node.metadata, labels=node.metadata.labels | lost))
+        place = place_of(site.stack, node, gpu_node, stacks, self.cluster.rivals)
         if place is None:
             return None
-        pods = [pod for pod in self.pods_by_node[name] if pod.metadata.labels.stack == site.stack.name]
-        return NodeView(site, place, node, gpu_node, fleet.slices_by_node[name], fleet.holds_by_node[name], pods)
+        slices, holds, pods = fleet.slices_by_node[name], fleet.holds_by_node[name], self.pods_by_node[name]
+        return NodeView(site, place, node, gpu_node, slices, holds, pods, lost)

@@ -11,7 +11,7 @@ from gpufleet.rollout.waves import NodeState
 from gpufleet.stack.links import Problem
 from gpufleet.stack.membership import Standing
 from gpufleet.stack.report import Report
-from gpufleet.stack.rollout import Plan, states_of
+from gpufleet.stack.rollout import Plan, replaced_failures, states_of
 
 MAX_PROBLEMS = 50
 MAX_MESSAGE = 1024
@@ -38,6 +38,9 @@ def stack_status(
         if problem := fault or each.problem:
             problems.append((not failed, name, problem))
     worst = heapq.nsmallest(MAX_PROBLEMS, problems)
+    failed_nodes = {name for name, state in states.items() if state is NodeState.FAILED}
+    if plan.reason != "Current":
+        failed_nodes.update(replaced_failures(stack, reports))
     status = GPUStackStatus(
         observed_generation=stack.metadata.generation,
         vendor=stack.vendor,
@@ -47,7 +50,12 @@ def stack_status(
         refused=sum(bool(each.rival) for each in reports.values()),
         problems=tuple(NodeProblem(name, link, message[:MAX_MESSAGE]) for _, name, (link, message) in worst),
         skipped=tuple(sorted(skipped)[:MAX_PROBLEMS]),
-        rollout=RolloutStatus(count[NodeState.PENDING], count[NodeState.WORKING], count[NodeState.FAILED]),
+        rollout=RolloutStatus(
+            count[NodeState.PENDING],
+            count[NodeState.WORKING],
+            count[NodeState.FAILED],
+            tuple(sorted(failed_nodes)[:MAX_PROBLEMS]),
+        ),
     )
     progressing = condition("Progressing", plan.progressing, plan.reason, plan.message)
     reason, message = _why_not_ready(stack, status, applied, reports, plan, unsettled)

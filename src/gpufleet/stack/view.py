@@ -1,7 +1,7 @@
 """One node, as its stack sees it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
 
@@ -14,10 +14,10 @@ from gpufleet.api.meta import is_true
 from gpufleet.api.names import ALLOCATOR_LABEL, Allocator, Vendor, is_gpu_resource
 from gpufleet.api.nodehold import NodeHold, Priority, Scope
 from gpufleet.api.resource import VendorSlice
-from gpufleet.api.stack.labels import allocator_label
+from gpufleet.api.stack.labels import STACK, allocator_label
 from gpufleet.api.stack.resource import StackAllocator
 from gpufleet.stack.catalogue import vendor_stack
-from gpufleet.stack.detection import Release, release_of, system_of
+from gpufleet.stack.detection import Release, kmm_has_loaded, release_of, stored_release, system_of
 from gpufleet.stack.membership import Place, Standing
 from gpufleet.stack.observed import OperandPod
 from gpufleet.stack.record import VERSION, Record, Target, record_of
@@ -35,8 +35,13 @@ class NodeView:
     gpu_node: GPUNode | None = None
     all_slices: Sequence[VendorSlice] = ()
     all_holds: Sequence[NodeHold] = ()
-    # Those of this stack.
-    pods: Sequence[OperandPod] = ()
+    all_pods: Sequence[OperandPod] = ()
+    # Labels that somebody has deleted. `node` has them as they were.
+    lost: Mapping[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def pods(self) -> list[OperandPod]:
+        return [pod for pod in self.all_pods if pod.metadata.labels.stack == self.site.stack.name]
 
     @cached_property
     def vendor(self) -> Vendor:
@@ -50,7 +55,16 @@ class NodeView:
 
     @cached_property
     def release(self) -> Release:
-        return release_of(self.node)
+        """An update of packages changes the OS's version under a running driver, which another group would replace."""
+        found, known = release_of(self.node), stored_release(self.node)
+        if not known or not known.id or known == found:
+            return found
+        labels = self.node.metadata.labels
+        same_kernel = system_of(self.node, known).labels("kernel").items() <= labels.items()
+        # Any vendor's counts, as stacks share the labels of the groups.
+        loaded = any(pod.ready and pod.metadata.labels.revision for pod in self.all_pods) or kmm_has_loaded(labels)
+        moving = any(STACK in hold.metadata.labels for hold in self.all_holds)
+        return known if same_kernel and (loaded or moving or not self.node.ready) else found
 
     @cached_property
     def slices(self) -> list[VendorSlice]:
@@ -103,7 +117,10 @@ class NodeView:
             return StackAllocator(named) if named in list(StackAllocator) else None
         if self.slices or self.plugin_offers:
             return StackAllocator.DRA if self.slices else StackAllocator.DEVICE_PLUGIN
-        return StackAllocator.GPUFLEET if self.gpufleet_offers else self._wanted_allocator
+        if self.gpufleet_offers:
+            return StackAllocator.GPUFLEET
+        # A plugin that has stopped leaves its resources at 0, and the pods that it served may still be running.
+        return StackAllocator.DEVICE_PLUGIN if self.resources(self.node.status.capacity) else self._wanted_allocator
 
     @property
     def _wanted_allocator(self) -> StackAllocator:

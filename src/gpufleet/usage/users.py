@@ -7,6 +7,7 @@ from gpufleet.api.core import Pod
 from gpufleet.api.gpunode import Holder, HoldReport
 from gpufleet.api.names import DRIVER, VENDOR_DRIVERS, is_gpu_resource
 from gpufleet.api.resource import ResourceClaim
+from gpufleet.api.stack.labels import TEST_POD_APPS
 from gpufleet.usage.cards import Card
 
 _GPU_DRIVERS = VENDOR_DRIVERS | {DRIVER}
@@ -75,7 +76,9 @@ def _route_to_some_gpu(pod: Pod) -> str:
             if is_gpu_resource(name) and count != "0":
                 return f"asks for {name}"
     # NVIDIA's runtime shows a container every GPU. DaemonSets that use it are operands, and count only by open files.
-    if pod.spec.runtime_class_name.startswith("nvidia") and not is_pinned(pod):
+    # So does the validator's pod, which never ends on a broken driver and would block the drain that mends it.
+    operand = is_pinned(pod) or pod.metadata.labels.get("app") in TEST_POD_APPS
+    if pod.spec.runtime_class_name.startswith("nvidia") and not operand:
         return f"has the runtime class {pod.spec.runtime_class_name}"
     return ""
 

@@ -10,6 +10,9 @@ OPERAND = PREFIX + "operand"
 # On the objects and pods of one revision of a kernel driver.
 REVISION = PREFIX + "revision"
 
+# The label `app` of the pods that NVIDIA's validator starts.
+TEST_POD_APPS = ("nvidia-cuda-validator", "nvidia-device-plugin-validator")
+
 STARTUP_TAINT = f"{GROUP}/starting"
 
 # An operand that selects one of these node labels as RUNNING can be paused by a hold. Every hold that takes GPUs pauses

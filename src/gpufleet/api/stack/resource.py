@@ -145,6 +145,7 @@ class RolloutStatus(Model):
     pending: Annotated[int, doc("Nodes that have yet to start.")] = 0
     in_progress: Annotated[int, doc("Nodes that are held for it.")] = 0
     failed: Annotated[int, doc("Nodes that did not validate, or have new faults.")] = 0
+    failed_nodes: Annotated[tuple[str, ...], doc("Up to 50 of those, and of failed ones since removed.")] = ()
 
 
 class GPUStackStatus(Model):
@@ -156,7 +157,7 @@ class GPUStackStatus(Model):
     validated: Annotated[int, doc("Those of them on which every link is in place.")] = 0
     refused: Annotated[int, doc("Nodes that it selects, and leaves to another stack or to a vendor's operator.")] = 0
     problems: Annotated[tuple[NodeProblem, ...], doc("Up to 50 nodes that are refused, failed or not validated.")] = ()
-    skipped: Annotated[tuple[str, ...], doc("Kinds that the cluster lacks, and objects that another owns.")] = ()
+    skipped: Annotated[tuple[str, ...], doc("Absent kinds, others' objects, and plugins yet to be pruned.")] = ()
     rollout: RolloutStatus = field(default_factory=RolloutStatus)
 
 
