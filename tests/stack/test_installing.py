@@ -258,6 +258,7 @@ async def test_a_plugin_that_is_switched_off_outlasts_its_users(stacks):
     node = await stacks.gpu_node(vendor="amd")
     await stacks.stack(amd={}, allocator="devicePlugin")
     plugin = await eventually(lambda: stacks.actors.operands(node).get("amd-device-plugin"))
+    await stacks.until_stack(lambda status: reason(status, "Applied") == "Applied")
     user = await stacks.pod(node, limits={"amd.com/gpu": "1"})
     before = await made(stacks)
     off = {"devicePlugin": {"enabled": False}}
