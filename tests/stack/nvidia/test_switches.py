@@ -80,8 +80,8 @@ def test_a_new_default_workload_takes_no_driver_away_before_the_nodes_hold():
     labels = ask(STACK.node_labels, {}) | {"stack.gpufleet.dev/nvidia": "gpus", old.label: old.revision}
     assert ask(STACK.driver, labels, nvidia) == new != old
     assert set(switches(labels, nvidia)) == set(CONTAINER.split())
-    for change in ({new.label: new.revision}, {WORKLOAD: "vm-passthrough"}):
-        assert set(switches(labels | change, nvidia)) == {*PASSTHROUGH.split(), "sandbox-device-plugin"}
+    assert set(switches(labels | {WORKLOAD: "vm-passthrough"}, nvidia)) == set(CONTAINER.split())
+    assert set(switches(labels | {new.label: new.revision}, nvidia)) == {*PASSTHROUGH.split(), "sandbox-device-plugin"}
 
 
 def test_operands_false_removes_every_switch():

@@ -85,10 +85,10 @@ class Nvidia(VendorStack):
         return [link for link in chain if switches.switched_on(labels, link.operand)]
 
     def _workload(self, site: Site, member: Member) -> str:
-        """A node's own label acts at once. A change in the spec waits for the hold that changes the node's driver."""
+        """A change, in the spec or in the node's own label, waits for the hold that changes the node's driver."""
         setup, labels = Setup(site), member.node.metadata.labels
         asked, present = switches.asked_workload(setup, labels), switches.present_workload(labels)
-        if present in (None, asked) or switches.chooses_its_workload(setup, labels) or _MEMBER not in labels:
+        if present in (None, asked) or _MEMBER not in labels:
             return asked
         return asked if labels.get(_LABEL, "") == self.driver(site, member).revision else str(present)
 
