@@ -10,6 +10,9 @@ from gpufleet.kube.client import Client
 from gpufleet.lab.control_plane import ControlPlane
 from tests.support import install_crds
 
+# The API servers use most of the CPU, and this trades some of it for memory.
+os.environ.setdefault("GOGC", "400")
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):

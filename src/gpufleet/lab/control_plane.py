@@ -104,8 +104,8 @@ class ControlPlane:
             f"--listen-peer-urls={_ETCD_PEER}",
             f"--initial-advertise-peer-urls={_ETCD_PEER}",
             f"--initial-cluster=default={_ETCD_PEER}",
-            "--heartbeat-interval=20",
-            "--election-timeout=100",
+            "--heartbeat-interval=100",
+            "--election-timeout=500",
             "--unsafe-no-fsync",
             # As kubeadm sets it. Without it the API server sends no bookmarks on a quiet watch.
             "--experimental-watch-progress-notify-interval=5s",

@@ -20,7 +20,7 @@ _forker = ThreadPoolExecutor(1, thread_name_prefix="lab-forker")
 
 def clean_environment() -> dict[str, str]:
     """No proxy settings, credentials or kubeconfig of the caller's."""
-    return {"PATH": programs.SYSTEM_PATH} | ({MARKER: os.environ[MARKER]} if MARKER in os.environ else {})
+    return {"PATH": programs.SYSTEM_PATH} | {name: os.environ[name] for name in (MARKER, "GOGC") if name in os.environ}
 
 
 def dying_with_parent(argv: Sequence[str | Path]) -> list[str]:

@@ -71,7 +71,7 @@ def _launch_supervisor(layout: Layout, record: Record) -> Callable[[], None]:
     if not record.options.simulated:
         layout.cgroups_file.write_text("\n".join(map(str, cgroups.plan(f"gpufleet-lab-{record.id}"))))
         argv = [str(programs.path("unshare")), *_ISOLATION, *argv]
-    inherited = {name: os.environ[name] for name in ("PATH", "HOME", "PYTHONPATH") if name in os.environ}
+    inherited = {name: os.environ[name] for name in ("PATH", "HOME", "PYTHONPATH", "GOGC") if name in os.environ}
     log = layout.log("supervisor")
     log.parent.mkdir()
     with log.open("wb") as output:
