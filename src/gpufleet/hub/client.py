@@ -1,5 +1,6 @@
 """Calls the users' API. Needs nothing from the `dispatch` extra."""
 
+import ssl
 import time
 import uuid
 from collections.abc import Iterator
@@ -87,12 +88,14 @@ class HubClient:
                 allow_redirects=False,
                 **options,
             )
-        except requests.exceptions.SSLError as error:
-            raise FleetError(f"no TLS with {self._url}: {_root(error)}. For a private CA, use --hub-ca.") from None
         except ValueError:
             raise InputError(f"{self._url} is not a valid address") from None
         except OSError as error:
-            raise UnreachableError(f"cannot reach the hub at {self._url}: {_root(error)}") from None
+            cause = _root(error)
+            # A hub that stops in the middle of a handshake is only away.
+            if isinstance(cause, ssl.SSLError) and not isinstance(cause, ssl.SSLEOFError | ssl.SSLZeroReturnError):
+                raise FleetError(f"no TLS with {self._url}: {cause}. For a private CA, use --hub-ca.") from None
+            raise UnreachableError(f"cannot reach the hub at {self._url}: {cause}") from None
         status = reply.status_code
         try:
             if status == 200:

@@ -16,7 +16,7 @@ from gpufleet.api.meta import Manifest
 from gpufleet.kube.client import Client, path_of
 from gpufleet.lab import programs
 from gpufleet.lab.pki import Authority, write_private
-from gpufleet.lab.processes import Child, reserve_port, wait_for
+from gpufleet.lab.processes import Child, lasting_ports, wait_for
 from gpufleet.lab.servers import nats_program
 
 _GPUFLEET = (sys.executable, "-P", "-m", "gpufleet")
@@ -34,8 +34,7 @@ class LocalHub:
     @classmethod
     def create(cls, directory: Path, hosts: Sequence[str] = ()) -> Self:
         Authority(directory).issue("hub", "hub", hosts=["127.0.0.1", "localhost", *hosts])
-        with reserve_port() as api, reserve_port() as nats:
-            (directory / "ports.json").write_text(json.dumps([api.getsockname()[1], nats.getsockname()[1]]))
+        (directory / "ports.json").write_text(json.dumps(lasting_ports(2)))
         return cls(directory)
 
     def manage(self, *arguments: str) -> str:

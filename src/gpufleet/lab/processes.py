@@ -1,11 +1,13 @@
 """Child processes that end with their parent, and waiting for things to happen."""
 
 import os
+import random
 import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from gpufleet.api.errors import FleetError
@@ -85,3 +87,16 @@ def reserve_port() -> socket.socket:
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     reservation.bind(("127.0.0.1", 0))
     return reservation
+
+
+def lasting_ports(count: int) -> list[int]:
+    """Free ports that nobody keeps reserved. They lie below those that the kernel gives to connections."""
+    lowest_given = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
+    ports: list[int] = []
+    with ExitStack() as probes:
+        while len(ports) < count:
+            with suppress(OSError):
+                port = random.SystemRandom().randrange(10_000, max(lowest_given, 20_000))
+                probes.enter_context(socket.create_server(("127.0.0.1", port)))
+                ports.append(port)
+    return ports
