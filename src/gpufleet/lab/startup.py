@@ -10,7 +10,7 @@ from collections.abc import Callable
 from gpufleet.api.errors import FleetError
 from gpufleet.lab import addons, programs, release
 from gpufleet.lab.api_reader import ApiReader
-from gpufleet.lab.control import ask
+from gpufleet.lab.control import ask, is_running
 from gpufleet.lab.hardware import recovery
 from gpufleet.lab.hardware.machine import Machine
 from gpufleet.lab.images import stock
@@ -46,7 +46,7 @@ def start(layout: Layout, record: Record, progress: Callable[[str], None]) -> No
     if not options.simulated:
         progress("Building the gpufleet image")
         layers = stock.build_gpufleet_layers(layout.directory / "image", dispatch="dispatch" in options.addons)
-    wait_for("the cluster to start", lambda: check_supervisor() or layout.control_socket.exists(), timeout=300)
+    wait_for("the cluster to start", lambda: check_supervisor() or is_running(layout), timeout=300)
     if layers:
         stock.push_stock_images(Registry(ask(layout, "registry", "host")), layers)
 

@@ -225,7 +225,8 @@ async def test_ends_are_known_after_slurm_has_forgotten_them(site, slurm, wrappe
         assert ends(await site.ended(cancelled))["main"][1] == "Cancelled"
         assert ends(await site.ended(vanished)) == {"main": (137, "JobLost")}
         remarks = (await site.ended(accounted))["gpufleet"]
-        assert remarks == {"reason": "Cancelled", "message": f"Slurm job {job_ids[2]} ended: CANCELLED by 1234"}
+        message = f"Slurm job {job_ids[2]} ended: CANCELLED by 1234"
+        assert remarks == {"reason": "Cancelled", "message": message, "owner": "me"}
         wrappers.set("sacct", "exit 1")
 
 
