@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 # The tests start hundreds of processes, and each would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-quick lint generate bench
+.PHONY: install demo test test-all test-quick lint generate bench
 
 install: $(INSTALLED)
 
@@ -18,10 +18,11 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: install
 	@$(BIN)/gpufleet lab demo
 
-# The tests mostly wait for clusters, so three at a time suit even two cores. A file's tests share their cluster.
-test: install
+# Three at a time fill two cores. A file's tests share their cluster.
+test: CHOSEN := not thorough
+test test-all: install
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder -m '$(CHOSEN)'
 
 test-quick: install
 	$(BIN)/pytest -m 'not slow and not cluster'

@@ -79,7 +79,7 @@ async def client(control_plane):
         yield client
 
 
-@pytest.fixture(scope="module", params=["real", "simulated"])
+@pytest.fixture(scope="module", params=["real", pytest.param("simulated", marks=pytest.mark.thorough)])
 def lab(request):
     """Two nodes of four H100s, with the chart installed."""
     from gpufleet.lab.lab import Lab

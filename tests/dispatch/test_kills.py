@@ -21,7 +21,7 @@ from gpufleet.lab.processes import tail
 from gpufleet.lab.servers import NatsServer
 from tests.support import eventually, install_crds
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 
 REQUESTS = 200
 SEED = int(os.environ.get("SEED", "7"))

@@ -49,6 +49,7 @@ def lab_directory(output):
     return Path(re.search(r"/tmp/gpufleet-demo-\w+", output)[0])
 
 
+@pytest.mark.thorough
 def test_from_a_wheel(tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
     [wheel] = tmp_path.glob("*.whl")
@@ -63,6 +64,7 @@ def test_from_a_git_url_without_root(tmp_path):
     assert "[simulated]" in output
 
 
+@pytest.mark.thorough
 def test_ctrl_c_leaves_nothing():
     command = [sys.executable, "-m", "gpufleet", "lab", "demo"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}

@@ -11,6 +11,8 @@ from gpufleet.lab.options import LabOptions
 from gpufleet.lab.processes import wait_for
 from tests.lab.probes import kubectl, lab_id, listening_addresses, processes_of, read, start_pod
 
+pytestmark = pytest.mark.thorough
+
 SLEEPER = {"image": "busybox:1.36", "command": ["sh", "-c", "echo awake; sleep 999"]}
 
 

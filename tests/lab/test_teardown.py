@@ -15,7 +15,7 @@ from gpufleet.lab.options import LabOptions
 from gpufleet.lab.processes import wait_for
 from tests.lab.probes import cgroups_of, is_alive, lab_id, processes_of, read
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="real nodes need root")
 both_kinds = pytest.mark.parametrize(
     "simulated", [pytest.param(False, marks=needs_root, id="real"), pytest.param(True, id="simulated")]

@@ -154,6 +154,7 @@ async def test_a_choice_of_requests_with_a_spec_that_the_pod_generates(cluster):
         assert record.stem in cluster.lab.node_path("n1", "/var/lib/kubelet/dra_manager_state").read_text()
 
 
+@pytest.mark.thorough
 async def test_a_pod_deleted_by_force_keeps_its_gpu_until_it_has_stopped(cluster):
     """Case 9."""
     card = cluster.lab.machine("n1").cards[0]

@@ -22,7 +22,7 @@ from gpufleet.lab.release import NAMESPACE
 from tests.repair.builders import EVERYTHING
 from tests.support import eventually, unique
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 
 MODELS = ("h100", "h100", "h100", "b580", "mi300x")
 FIRST, SECOND, THIRD, INTEL, AMD = range(5)

@@ -14,7 +14,7 @@ from gpufleet.lab.slurm.site import Site
 from tests.offload.site.rig import Caller, container, ends, flags, pod, states
 from tests.support import eventually, gpufleet, unique
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 
 OWNED = {"gpufleet.dev/offload-owner": "me"}
 QUEUED = flags("--partition=closed") | OWNED

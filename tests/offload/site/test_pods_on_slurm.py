@@ -19,7 +19,7 @@ from tests.offload.site.rig import Caller, container, ends, flags, log_request, 
 from tests.offload.site.schemas import check, in_snake_case
 from tests.support import CORPUS, eventually
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 
 AWKWARD = ["it's", 'a "b"', "$HOME $(id) `id`", "back\\slash\\", "two\nlines\n", "", " * ", "-n", "é;&|#%s", "}"]
 WAIT_FOR_FILE = "until [ -e {} ]; do sleep 0.1; done"
