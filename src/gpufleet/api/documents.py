@@ -19,6 +19,7 @@ MAX_DEPTH = 100
 MAX_ALIASED_VALUES = 1_000_000
 
 _CHARACTERS_A_VALUE = 64
+_MAX_NAMED = 20
 _NOT_A_KEY = "a key must be text. If this is a template, render it first"
 _SPACE = re.compile(r"\s*")
 
@@ -161,7 +162,7 @@ def convert_strictly(data: Manifest, cls: type[T], source: str) -> T:
     unknown: list[str] = []
     known = _known(data, types.type_info(cls), "", unknown)
     if unknown:
-        raise InputError(f"{source}: {'; '.join(unknown[:20])}")
+        raise InputError(f"{source}: {'; '.join(unknown)}")
     try:
         return msgspec.convert(known, cls)
     except msgspec.ValidationError as error:
@@ -191,7 +192,7 @@ def _known(value: Any, schema: types.Type, path: str, unknown: list[str]) -> Any
         case types.StructType(), dict() if schema.cls is not Metadata:
             fields = {field.encode_name: field.type for field in schema.fields}
             spellings = {name.lower(): name for name in fields}
-            for key in (key for key in value if key not in fields):
+            for key in (key for key in value if key not in fields and len(unknown) < _MAX_NAMED):
                 hints = [f" (is it {spellings[near]}?)" for near in difflib.get_close_matches(key.lower(), spellings)]
                 unknown.append(f"unknown field {f'{path}.{key}'.lstrip('.')}{''.join(hints[:1])}")
             given = ((key, item) for key, item in value.items() if key in fields and item is not None)

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -40,7 +41,7 @@ def image_of(pod: Pod, container: Container, config: Config) -> str:
 
 
 @dataclass
-class Runtime:
+class Runtime(ABC):
     """`prepare` gets the image, `run` becomes the container, and `enter` becomes the command in "$@" beside it.
 
     `enter` is given its time limit in $limit.
@@ -62,11 +63,11 @@ class Runtime:
     def prepare(self) -> str:
         return ":" if self.is_remote else f"check_image {quote(self.image)}"
 
-    def run(self, argv: Sequence[str]) -> str:
-        raise NotImplementedError
+    @abstractmethod
+    def run(self, argv: Sequence[str]) -> str: ...
 
-    def enter(self) -> str:
-        raise NotImplementedError
+    @abstractmethod
+    def enter(self) -> str: ...
 
     def clean_up(self) -> str:
         return ":"
