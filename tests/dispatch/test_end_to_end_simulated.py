@@ -8,7 +8,6 @@ from gpufleet.lab.lab import Lab, LabOptions
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_run_and_terminate_work_under_lab_exec(short_path):
     lab = Lab(short_path / "lab")
 

@@ -58,6 +58,7 @@ def test_from_a_wheel(tmp_path):
     assert ("[simulated]" in output) == (os.geteuid() != 0)
 
 
+@pytest.mark.thorough
 def test_from_a_git_url_without_root(tmp_path):
     output = run(*WITHOUT_ROOT, install(f"git+{ROOT.as_uri()}", tmp_path), "lab", "demo", cwd=tmp_path)
     assert_whole_story(output)
