@@ -10,20 +10,27 @@ from gpufleet import __version__
 from gpufleet.api.errors import FleetError, InputError
 from gpufleet.cli import (
     agent,
+    dashboard,
     diagnose,
     dispatch,
+    doctor,
+    gate,
     holds,
     hub,
     image,
     importer,
+    incidents,
     lab,
     node,
     offload,
     operator,
+    plan,
+    pool,
     repair,
     site,
     stack,
     status,
+    why,
 )
 from gpufleet.cli.output import printable
 
@@ -38,7 +45,9 @@ app.command()(holds.freeze)
 app.command()(repair.approve)
 app.command()(repair.history)
 app.command(hidden=True)(repair.act)
-for module in (stack, importer, image, offload, site, hub, dispatch, agent):
+for module in (why, plan, doctor, incidents, dashboard):
+    app.add_typer(module.commands)
+for module in (stack, importer, image, pool, gate, offload, site, hub, dispatch, agent):
     app.add_typer(module.commands)
 app.add_typer(lab.app, name="lab")
 

@@ -1,0 +1,5 @@
+"""`gpufleet dashboard`."""
+
+import typer
+
+commands = typer.Typer()

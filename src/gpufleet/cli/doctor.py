@@ -1,0 +1,5 @@
+"""`gpufleet doctor`."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""`gpufleet gate`."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""`gpufleet incidents`."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""`gpufleet plan`."""
+
+import typer
+
+commands = typer.Typer()

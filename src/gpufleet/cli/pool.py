@@ -1,0 +1,5 @@
+"""`gpufleet pool`."""
+
+import typer
+
+commands = typer.Typer()

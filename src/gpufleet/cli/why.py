@@ -1,0 +1,5 @@
+"""`gpufleet why`."""
+
+import typer
+
+commands = typer.Typer()

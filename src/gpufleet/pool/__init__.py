@@ -1,0 +1,1 @@
+"""GPUs that pods reach over the network."""
