@@ -31,6 +31,9 @@ spec:
     - name: Ready
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status
+    - name: Problem
+      type: string
+      jsonPath: .status.gpus[*].reason
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp

@@ -118,5 +118,6 @@ class GPUNode(Object, kw_only=True):
         "Allocator": ".status.allocator",
         "Allocating": '.status.conditions[?(@.type=="Allocating")].status',
         "Ready": '.status.conditions[?(@.type=="Ready")].status',
+        "Problem": ".status.gpus[*].reason",
     }
     status: GPUNodeStatus = field(default_factory=GPUNodeStatus)

@@ -79,8 +79,8 @@ async def read_status(client: Client) -> FleetStatus:
         optional(client.list(ResourceClaim)),
         optional(client.list(NodeHold)),
     )
-    silent = _silent_nodes([each.name for each in gpu_nodes], nodes, agents)
-    users = None if claims is None else _users(claims)
+    silent = silent_nodes([each.name for each in gpu_nodes], nodes, agents)
+    users = None if claims is None else users_of(claims)
     holds_on: dict[str, list[NodeHold]] = {}
     for hold in holds or ():
         if hold.admitted:
@@ -89,7 +89,7 @@ async def read_status(client: Client) -> FleetStatus:
     return FleetStatus(sorted(statuses, key=lambda each: each.name), sorted(gaps))
 
 
-def _silent_nodes(names: Collection[str], nodes: list[Node] | None, agents: list[Pod] | None) -> dict[str, str]:
+def silent_nodes(names: Collection[str], nodes: list[Node] | None, agents: list[Pod] | None) -> dict[str, str]:
     """A GPUNode keeps its last words when its writer dies, so the writer's life is read elsewhere."""
     silent: dict[str, str] = {}
     if agents is not None:
@@ -101,7 +101,7 @@ def _silent_nodes(names: Collection[str], nodes: list[Node] | None, agents: list
     return silent
 
 
-def _users(claims: Iterable[ResourceClaim]) -> Users:
+def users_of(claims: Iterable[ResourceClaim]) -> Users:
     users: Users = {}
     for claim in claims:
         pods = [f"{claim.metadata.namespace}/{consumer.name}" for consumer in claim.status.reserved_for]
