@@ -31,6 +31,8 @@ class PreparedClaim(msgspec.Struct, frozen=True, rename="camel"):
     name: str
     pod_uids: tuple[str, ...]
     devices: tuple[PreparedDevice, ...]
+    # Only for metrics. Files of earlier releases lack them.
+    pod_names: tuple[str, ...] = ()
 
     @property
     def key(self) -> str:

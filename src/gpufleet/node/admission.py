@@ -25,7 +25,8 @@ def record_of(claim: ResourceClaim, node: str, verdicts: Mapping[str, Verdict]) 
         if each.driver == DRIVER and each.pool == node
     )
     pods = tuple(consumer.uid for consumer in claim.status.reserved_for)
-    return PreparedClaim(claim.metadata.uid, claim.metadata.namespace, claim.name, pods, devices)
+    names = tuple(consumer.name for consumer in claim.status.reserved_for)
+    return PreparedClaim(claim.metadata.uid, claim.metadata.namespace, claim.name, pods, devices, names)
 
 
 def pods_using(record: PreparedClaim, claim: ResourceClaim | None, node: str) -> tuple[str, ...]:

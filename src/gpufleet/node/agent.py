@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from prometheus_client import Gauge
+from prometheus_client import REGISTRY, Gauge
 
 from gpufleet.api.core import Node
 from gpufleet.api.errors import FleetError, InputError
@@ -27,6 +27,7 @@ from gpufleet.node import allocator
 from gpufleet.node.claims import Claims
 from gpufleet.node.holds import HoldKeeper
 from gpufleet.node.inventory import Inventory
+from gpufleet.node.pod_metric import PodMetric
 from gpufleet.node.report import Reporter
 from gpufleet.node.slices import SlicePublisher
 from gpufleet.node.survey import Survey
@@ -99,6 +100,7 @@ class Agent:
         gpu_nodes.subscribe(self._gpu_node_changed)
         holds.subscribe(lambda *_: self._keeper.withdraw())
         _prepared.set_function(checkpoint.claims.__len__)
+        REGISTRY.register(PodMetric(checkpoint.claims.values, lambda: inventory.verdicts))
 
     async def run(self) -> None:
         spawn = self._process.spawn

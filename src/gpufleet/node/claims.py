@@ -145,5 +145,6 @@ class Claims:
             if not (pods := pods_using(record, claim, self._inventory.node)):
                 _log.info("released an abandoned claim", claim=record.key, uid=record.uid)
                 await self.unprepare(record.uid)
-            elif pods != record.pod_uids:
-                self._checkpoint.save(replace(record, pod_uids=pods))
+            elif claim and pods != record.pod_uids:
+                names = tuple(consumer.name for consumer in claim.status.reserved_for)
+                self._checkpoint.save(replace(record, pod_uids=pods, pod_names=names))
