@@ -56,7 +56,7 @@ class Sources:
         except TimeoutError:
             gap = Gap(source, Cause.TOO_SLOW, f"no answer within {self._deadline:g} s")
         except FleetError as error:
-            gap = _gap_for(source, error)
+            gap = gap_for(source, error)
         return self._gaps.setdefault((source, gap.cause), gap)
 
     async def list(
@@ -91,7 +91,7 @@ class Sources:
             raise
 
 
-def _gap_for(source: str, error: FleetError) -> Gap:
+def gap_for(source: str, error: FleetError) -> Gap:
     status = getattr(error, "status", 0)
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
         return Gap(source, Cause.FORBIDDEN, str(error))
