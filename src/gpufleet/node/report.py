@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gpufleet.api.core import Node
 from gpufleet.api.gpunode import GPUNode, GPUNodeStatus, Incident
+from gpufleet.api.lookup import index_labels
 from gpufleet.api.meta import Metadata, stamp_conditions
 from gpufleet.kube.client import Client
 from gpufleet.kube.controller import Controller, now
@@ -45,10 +46,9 @@ class Reporter:
         if status is None:
             return None
         current = self._gpu_nodes.get(node.name)
+        labels = index_labels(gpu.uuid for gpu in status.gpus)
         if current is None or node.as_owner() not in current.metadata.owner_references:
-            manifest = GPUNode(metadata=Metadata(name=node.name, owner_references=(node.as_owner(),))).manifest()
-            manifest.pop("status", None)
-            current = await self._client.apply(GPUNode, manifest)
+            current = await self._apply(node, labels)
         last = current.status
         conditions = stamp_conditions(status.conditions, last.conditions, now())
         status = replace(status, conditions=conditions, observed_generation=current.metadata.generation)
@@ -61,7 +61,16 @@ class Reporter:
             _log_new_incidents(status, last)
             await self._gpu_nodes.catch_up(written)
         self.stored = True
+        # Only a UUID that is new since the GPUNode was made costs a write.
+        if not labels.items() <= current.metadata.labels.items():
+            await self._gpu_nodes.catch_up(await self._apply(node, labels))
         return None
+
+    async def _apply(self, node: Node, labels: dict[str, str]) -> GPUNode:
+        metadata = Metadata(name=node.name, labels=labels, owner_references=(node.as_owner(),))
+        manifest = GPUNode(metadata=metadata).manifest()
+        manifest.pop("status", None)
+        return await self._client.apply(GPUNode, manifest)
 
 
 def _log_new_incidents(status: GPUNodeStatus, last: GPUNodeStatus) -> None:
