@@ -1,6 +1,7 @@
 """Real etcd, API server, controller manager and scheduler, as children of this process."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self
 
@@ -17,9 +18,10 @@ FEATURE_GATES = (
     "ResourceHealthStatus",
 )
 SERVICE_NETWORK = "10.96.0.0/24"
+ETCD_SOCKET = "etcd:0"
 _API_NAMES = ("127.0.0.1", "localhost", "10.96.0.1", "kubernetes", "kubernetes.default.svc")
 # etcd checks no passwords, so it listens on sockets in the private directory. It wants them named like host:port.
-_ETCD, _ETCD_PEER = "unix://etcd:0", "unix://etcd-peer:0"
+_ETCD, _ETCD_PEER = f"unix://{ETCD_SOCKET}", "unix://etcd-peer:0"
 
 
 class ControlPlane:
@@ -38,6 +40,7 @@ class ControlPlane:
         inert: bool = False,
         address: str | None = None,
         port: int | None = None,
+        api_flags: Sequence[str] = (),
     ) -> None:
         self.directory = directory.resolve()
         self.kubeconfig = self.directory / "kubeconfig"
@@ -46,6 +49,7 @@ class ControlPlane:
         self._inert = inert
         self._address = address
         self._port = port
+        self._api_flags = api_flags
         self._children: dict[str, Child] = {}
 
     def __enter__(self) -> Self:
@@ -67,8 +71,18 @@ class ControlPlane:
 
     def restart_api_server(self) -> None:
         """Kills it, and returns when a new one is ready on the same port."""
+        with self.api_server_down():
+            pass
+
+    @contextmanager
+    def api_server_down(self) -> Iterator[None]:
         self._children.pop("kube-apiserver").stop()
+        yield
         self._start_api_server()
+
+    def stop_controllers(self) -> None:
+        for name in ("kube-controller-manager", "kube-scheduler"):
+            self._children.pop(name).stop()
 
     def kubeconfig_for(self, name: str, user: str, *, group: str | None = None) -> Path:
         """A kubeconfig that authenticates as `user`, with the address that nodes use."""
@@ -93,7 +107,7 @@ class ControlPlane:
         self._children[name] = Child(argv, self.directory / f"{name}.log", cwd=self.directory)
 
     def _wait_for(self, what: str, path: str) -> None:
-        wait_for(what, lambda: self._reader.get(path), needs=self._children.values())
+        wait_for(what, lambda: self._reader.get(path), needs=self._children.values(), timeout=300)
 
     def _start_etcd(self) -> None:
         self._start(
@@ -110,7 +124,7 @@ class ControlPlane:
             # As kubeadm sets it. Without it the API server sends no bookmarks on a quiet watch.
             "--experimental-watch-progress-notify-interval=5s",
         )
-        wait_for("etcd", (self.directory / "etcd:0").exists, needs=self._children.values(), poll=0.01)
+        wait_for("etcd", (self.directory / ETCD_SOCKET).exists, needs=self._children.values(), poll=0.01)
 
     def _start_api_server(self) -> None:
         self._start(
@@ -138,6 +152,7 @@ class ControlPlane:
             f"--kubelet-certificate-authority={self.ca_file}",
             "--kubelet-preferred-address-types=InternalIP",
             f"--runtime-config=resource.k8s.io/v1alpha3={str(self._feature_gates).lower()}",
+            *self._api_flags,
         )
         self._wait_for("the API server", "/readyz")
         self._wait_for("the default namespace", "/api/v1/namespaces/default")
