@@ -3,6 +3,7 @@
 from gpufleet.api.firmware import GPUFirmwareUpdate
 from gpufleet.api.fleetpolicy import FleetPolicy
 from gpufleet.api.gpunode import GPUNode
+from gpufleet.api.lease import GPULease
 from gpufleet.api.meta import Object
 from gpufleet.api.nodehold import NodeHold
 from gpufleet.api.recoveryplan import GPURecoveryPlan
@@ -18,5 +19,6 @@ KINDS: list[type[Object]] = [
     GPURepair,
     GPUFirmwareUpdate,
     GPUStack,
+    GPULease,
     WorkloadRequest,
 ]
