@@ -42,6 +42,12 @@ def owner_of(item: Object) -> str:
     return uid if name == item.name else ""
 
 
+def is_its(stack: GPUStack, item: Object) -> bool:
+    """A stack that was restored from a backup has a new UID, and inherits from its namesake."""
+    owner = owner_of(item)
+    return owner == stack.metadata.uid or (bool(owner) and item.metadata.labels.get(STACK) == stack.name)
+
+
 def _edition(item: Object) -> object:
     """Changes with every edit, and not with the status."""
     metadata = item.metadata
@@ -86,15 +92,10 @@ class Inventory:
             self._on_change(item.metadata.labels.get(STACK, ""))
 
     def daemon_sets(self, stack: GPUStack) -> list[DaemonSet]:
-        return [each for each in self._caches[kinds.DAEMON_SET].all() if self._is_its(stack, each)]
+        return [each for each in self._caches[kinds.DAEMON_SET].all() if is_its(stack, each)]
 
     def owned(self, stack: GPUStack) -> Iterator[Object]:
-        return (item for cache in list(self._caches.values()) for item in cache.all() if self._is_its(stack, item))
-
-    def _is_its(self, stack: GPUStack, item: Object) -> bool:
-        """A stack that was restored from a backup has a new UID, and inherits from its namesake."""
-        owner = owner_of(item)
-        return owner == stack.metadata.uid or (bool(owner) and item.metadata.labels.get(STACK) == stack.name)
+        return (item for cache in list(self._caches.values()) for item in cache.all() if is_its(stack, item))
 
     def _wanted_by_others(self, stack: GPUStack, key: Key) -> list[GPUStack]:
         others = (each for each in self._stacks.all() if each.name != stack.name)
@@ -109,7 +110,7 @@ class Inventory:
             if kind.name in _REPLACEABLE[:-1] or self._applied.get(key, ("",))[0] == revision_of(manifest):
                 continue
             found = self._caches[kind].get(key[1])
-            if found and not self._is_its(stack, found):
+            if found and not is_its(stack, found):
                 continue
             try:
                 await self._write(kind, manifest, found, dry_run=True)

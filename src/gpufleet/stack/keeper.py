@@ -22,7 +22,7 @@ from gpufleet.stack.membership import Standing
 from gpufleet.stack.metrics import StackMetrics
 from gpufleet.stack.move import hold_for
 from gpufleet.stack.nodes import NodeKeeper
-from gpufleet.stack.proof import RETRY_SECONDS, ImageProofs
+from gpufleet.stack.proof import RETRY_SECONDS, ImageProofs, images_to_prove
 from gpufleet.stack.pruning import delete_test_pods, plugins_in_use, still_needed
 from gpufleet.stack.render import namespace_labels, render
 from gpufleet.stack.report import Report, census_of, report_on
@@ -176,13 +176,7 @@ class StackKeeper:
 
     def _plan(self, stack: GPUStack, state: StackState) -> Plan:
         if stack.spec.upgrade.verify_images:
-            wanted = {
-                (image, each.driver.pull_secrets, each.system.architecture)
-                for each in state.reports.values()
-                if each.driver and each.system and each.state and each.revision != each.driver.revision
-                for image in each.driver.images
-            }
-            failure, unanswered = self._proofs.look(wanted, stack.spec.registry)
+            failure, unanswered = self._proofs.look(images_to_prove(state.reports.values()), stack.spec.registry)
             if failure:
                 return Plan(Gate.STOP, "ImageNotFound", f"{failure}. See spec.registry and spec.upgrade.verifyImages")
             if unanswered:

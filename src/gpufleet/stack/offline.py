@@ -97,7 +97,7 @@ def render_all(stacks: Sequence[GPUStack], nodes: Sequence[Node], namespace: str
         for each in rendered:
             objects.setdefault((each["kind"], each["metadata"].get("namespace", ""), each["metadata"]["name"]), each)
         labels |= namespace_labels(site, rendered)
-        images |= _images_of(rendered) | {image for view in views for image in view.driver.images}
+        images |= images_of(rendered) | {image for view in views for image in view.driver.images}
         if not views:
             remarks.append(f"GPUStack {stack.name} selects none of the nodes, so what differs by node is left out")
         if unknown := [view.node for view in views if not view.member.system.os_id]:
@@ -111,7 +111,7 @@ def render_all(stacks: Sequence[GPUStack], nodes: Sequence[Node], namespace: str
     return Rendered(msgspec.json.decode(msgspec.json.encode(every)), sorted(images), remarks)
 
 
-def _images_of(objects: Sequence[Manifest]) -> set[str]:
+def images_of(objects: Sequence[Manifest]) -> set[str]:
     """Those of pods, those that operands are told to start, and those that KMM builds from."""
     workloads = [each for each in objects if each["kind"] in ("DaemonSet", "Deployment")]
     lists = (*values_at(workloads, "env"), *values_at(objects, "buildArgs"))

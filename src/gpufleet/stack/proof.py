@@ -7,10 +7,21 @@ from collections.abc import Callable, Iterable
 from gpufleet.api.errors import FleetError
 from gpufleet.api.images import RegistryAccess
 from gpufleet.rollout.images import ImageChecker
+from gpufleet.stack.report import Report
 
 RETRY_SECONDS = 15
 # An image, its pull Secrets, and the architecture that it must be built for.
 Wanted = tuple[str, tuple[str, ...], str]
+
+
+def images_to_prove(reports: Iterable[Report]) -> set[Wanted]:
+    """Those of the drivers that members have yet to be given."""
+    return {
+        (image, each.driver.pull_secrets, each.system.architecture)
+        for each in reports
+        if each.driver and each.system and each.state and each.revision != each.driver.revision
+        for image in each.driver.images
+    }
 
 
 class ImageProofs:

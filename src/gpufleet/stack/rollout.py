@@ -45,17 +45,15 @@ def plan_rollout(
     pending = [name for name, state in states.items() if state is NodeState.PENDING]
     if not pending and NodeState.WORKING not in states.values():
         # Even now, a node that joins must not be given a target that has failed.
-        step = next_step(states, _pace(upgrade, len(reports)), now)
+        step = next_step(states, pace_of(upgrade, len(reports)), now)
         return Plan(Gate.STOP, "Halted", step.message) if step.verdict is Verdict.HALT else Plan(Gate.OPEN, "Current")
-    # A node that is down could not drain, and one that did not drain in time must not hold up a second wave.
-    able = [name for name in pending if reports[name].up and reports[name].in_service]
-    first = [name for name in able if not reports[name].deferred]
+    # A node that did not drain in time must not hold up a second wave.
+    able = in_order(pending, reports)
     busy = NodeState.WORKING in states.values()
-    # Nodes that do not work have the least to lose, and after a revert they are the ones to mend.
-    queue = sorted(first or ([] if busy else able), key=lambda name: (reports[name].validated, name))
+    queue = [name for name in able if not reports[name].deferred] or ([] if busy else able)
     started = {name: state for name, state in states.items() if state is not NodeState.PENDING}
     started |= {f"{name} (since removed)": NodeState.FAILED for name in replaced}
-    step = next_step(started | dict.fromkeys(queue, NodeState.PENDING), _pace(upgrade, len(reports)), now)
+    step = next_step(started | dict.fromkeys(queue, NodeState.PENDING), pace_of(upgrade, len(reports)), now)
     if step.verdict is Verdict.HALT:
         return Plan(Gate.STOP, "Halted", f"{step.message}. Revert the spec, or allow more in spec.upgrade")
     if halt:
@@ -69,7 +67,14 @@ def plan_rollout(
     return Plan(Gate.OPEN, "Moving", step.message, step.start)
 
 
-def _pace(upgrade: Upgrade, nodes: int) -> Pace:
+def in_order(pending: Sequence[str], reports: Mapping[str, Report]) -> list[str]:
+    """Those that can have a turn. A node that is down could not drain."""
+    able = (name for name in pending if reports[name].up and reports[name].in_service)
+    # Nodes that do not work have the least to lose, and after a revert they are the ones to mend.
+    return sorted(able, key=lambda name: (reports[name].deferred, reports[name].validated, name))
+
+
+def pace_of(upgrade: Upgrade, nodes: int) -> Pace:
     def count(amount: int | str, round_up: bool) -> int:
         return amount if isinstance(amount, int) else (int(amount.removesuffix("%")) * nodes + 99 * round_up) // 100
 

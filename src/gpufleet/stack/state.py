@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
 from gpufleet.api.core import Node
 from gpufleet.api.meta import Manifest
 from gpufleet.api.stack.labels import STACK
@@ -12,13 +10,11 @@ from gpufleet.kube.client import Client
 from gpufleet.kube.informer import Informer
 from gpufleet.rollout.waves import NodeState
 from gpufleet.stack.discovery import Cluster
-from gpufleet.stack.membership import place_of
 from gpufleet.stack.observed import OperandPod
-from gpufleet.stack.record import lost_labels
 from gpufleet.stack.report import Report
 from gpufleet.stack.step import Gate
 from gpufleet.stack.vendor import Census, Site
-from gpufleet.stack.view import NodeView
+from gpufleet.stack.view import NodeView, view_of
 from gpufleet.usage.fleet import Fleet
 
 
@@ -63,11 +59,7 @@ class World:
 
     def view(self, site: Site, node: Node) -> NodeView | None:
         fleet, name = self.fleet, node.name
-        gpu_node, stacks = fleet.gpu_nodes.get(name), self.stacks.all()
-        if lost := lost_labels(node, site.stack.vendor, [each.name for each in stacks]):
-            node = replace(node, metadata=replace(node.metadata, labels=node.metadata.labels | lost))
-        place = place_of(site.stack, node, gpu_node, stacks, self.cluster.rivals)
-        if place is None:
-            return None
         slices, holds, pods = fleet.slices_by_node[name], fleet.holds_by_node[name], self.pods_by_node[name]
-        return NodeView(site, place, node, gpu_node, slices, holds, pods, lost)
+        return view_of(
+            site, self.stacks.all(), self.cluster.rivals, node, fleet.gpu_nodes.get(name), slices, holds, pods
+        )

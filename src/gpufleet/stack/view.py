@@ -15,12 +15,12 @@ from gpufleet.api.names import ALLOCATOR_LABEL, Allocator, Vendor, is_gpu_resour
 from gpufleet.api.nodehold import NodeHold, Priority, Scope
 from gpufleet.api.resource import VendorSlice
 from gpufleet.api.stack.labels import STACK, allocator_label
-from gpufleet.api.stack.resource import StackAllocator
+from gpufleet.api.stack.resource import GPUStack, StackAllocator
 from gpufleet.stack.catalogue import vendor_stack
 from gpufleet.stack.detection import Release, kmm_has_loaded, release_of, stored_release, system_of
-from gpufleet.stack.membership import Place, Standing
+from gpufleet.stack.membership import Place, Rival, Standing, place_of
 from gpufleet.stack.observed import OperandPod
-from gpufleet.stack.record import VERSION, Record, Target, record_of
+from gpufleet.stack.record import VERSION, Record, Target, lost_labels, record_of
 from gpufleet.stack.vendor import Driver, Link, Member, Site
 
 # GPUs fail on any version. Only a fault this soon after a move is held against it.
@@ -178,3 +178,20 @@ class NodeView:
         devices = (device for each in self.slices for device in each.spec.devices)
         faults += [(t.time_added, f"{t.key} on {each.name}") for each in devices for t in each.faults if t.time_added]
         return next((title for began, title in faults if move.at <= began < move.at + FAULT_WINDOW), "")
+
+
+def view_of(
+    site: Site,
+    stacks: Sequence[GPUStack],
+    rivals: Sequence[Rival],
+    node: Node,
+    gpu_node: GPUNode | None,
+    slices: Sequence[VendorSlice],
+    holds: Sequence[NodeHold],
+    pods: Sequence[OperandPod],
+) -> NodeView | None:
+    """None if the node is nothing to this stack."""
+    if lost := lost_labels(node, site.stack.vendor, [each.name for each in stacks]):
+        node = replace(node, metadata=replace(node.metadata, labels=node.metadata.labels | lost))
+    place = place_of(site.stack, node, gpu_node, stacks, rivals)
+    return NodeView(site, place, node, gpu_node, slices, holds, pods, lost) if place else None
