@@ -106,6 +106,7 @@ class Client:
         body: object = None,
         *,
         content_type: str = "application/json",
+        accept: str = "*/*",
         timeout: aiohttp.ClientTimeout = REQUEST_TIMEOUT,
         wait_if_throttled: bool = True,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
@@ -115,7 +116,7 @@ class Client:
         throttled = 0 if wait_if_throttled else MAX_THROTTLED_ATTEMPTS
         while True:
             credentials = self._credentials
-            headers = {"Content-Type": content_type}
+            headers = {"Content-Type": content_type, "Accept": accept}
             if authorization := await credentials.authorization():
                 headers["Authorization"] = authorization
             if method != "GET":

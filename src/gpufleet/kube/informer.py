@@ -83,6 +83,8 @@ class Informer(Generic[T]):
     ) -> None:
         self.kind = cls.KIND
         self.synced = asyncio.Event()
+        # Why the cache may be behind. None while its watch is open.
+        self.error: Exception | None = None
         self._client = client
         self._namespace = namespace
         self._query = selectors(labels, fields)
@@ -142,6 +144,7 @@ class Informer(Generic[T]):
                 # 410: our version is too old. 504: it is newer than this server has, as after a restore.
                 must_list |= getattr(error, "status", 0) in (HTTPStatus.GONE, HTTPStatus.GATEWAY_TIMEOUT)
                 failures = 1 if self._heard_at > heard_at else failures + 1
+                self.error = error
                 _log.warning("watch failed", kind=self.kind.name, error=str(error))
             await asyncio.sleep(backoff_seconds(failures + 1, ceiling=10))
 
@@ -170,6 +173,7 @@ class Informer(Generic[T]):
         }
         timeout = aiohttp.ClientTimeout(total=None, connect=self._idle_seconds, sock_read=self._idle_seconds)
         async with self._client.stream("GET", path_of(self.kind, self._namespace), query, timeout=timeout) as response:
+            self.error = None
             partial = b""
             async for chunk in response.content.iter_any():
                 *lines, partial = (partial + chunk).split(b"\n")
