@@ -30,6 +30,8 @@ rules:
   {{- if include "gpufleet.mayDisrupt" . }}
   - {apiGroups: [""], resources: [nodes], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+  # One on each pod that it evicts.
+  - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
   - {apiGroups: [resource.k8s.io], resources: [devicetaintrules], verbs: [create]}
   {{- end }}
 ---
