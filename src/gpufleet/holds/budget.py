@@ -5,12 +5,25 @@ place is taken here before the status is written, and given back only after the 
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from gpufleet.api.core import Node
+from gpufleet.api.gpunode import GPUNode
 from gpufleet.api.nodehold import NodeHold, Priority
+from gpufleet.api.resource import VendorSlice
+from gpufleet.usage.cards import has_device_plugin
 
 _RANK = {priority: rank for rank, priority in enumerate(Priority)}
+
+
+def is_gpu_node(node: Node, gpu_node: GPUNode | None, slices: Sequence[VendorSlice]) -> bool:
+    """Whether it is one of the nodes of which the budget is a share."""
+    return bool(slices or (gpu_node and gpu_node.status.gpus) or has_device_plugin(node))
+
+
+def is_down(node: Node) -> bool:
+    return node.spec.unschedulable or not node.ready
 
 
 class Ticket(NamedTuple):

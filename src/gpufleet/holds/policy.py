@@ -19,12 +19,11 @@ from gpufleet.api.fleetpolicy import (
 )
 from gpufleet.api.meta import condition, stamp_conditions
 from gpufleet.holds.breaker import Faults, latest_fault
-from gpufleet.holds.budget import Budget
+from gpufleet.holds.budget import Budget, is_down, is_gpu_node
 from gpufleet.holds.rights import missing_rights
 from gpufleet.kube.client import Client
 from gpufleet.kube.controller import Controller, now
 from gpufleet.kube.events import record_event
-from gpufleet.usage.cards import has_device_plugin
 from gpufleet.usage.fleet import Fleet
 
 COUNT_DELAY_SECONDS = 5
@@ -61,11 +60,11 @@ class PolicyKeeper:
         """Takes in a change to a Node, its GPUNode or its slices. True if `refresh` is due."""
         node, gpu_node = self._fleet.nodes.get(name), self._fleet.gpu_nodes.get(name)
         slices = self._fleet.slices_by_node[name]
-        has_gpus = bool(node and (slices or (gpu_node and gpu_node.status.gpus) or has_device_plugin(node)))
+        has_gpus = bool(node and is_gpu_node(node, gpu_node, slices))
         if resized := has_gpus != (name in self._gpu_nodes):
             self._gpu_nodes ^= {name}
             self.controller.queue.add_after(POLICY_NAME, COUNT_DELAY_SECONDS)
-        down = bool(node and has_gpus and (node.spec.unschedulable or not node.ready))
+        down = bool(node and has_gpus and is_down(node))
         if node is None and gpu_node is None:
             self._faults.forget(name)
         faulty = self._faults.note(name, latest_fault(gpu_node, slices), now())
