@@ -10,8 +10,9 @@ import msgspec
 import structlog
 from prometheus_client import Gauge, Histogram
 
-from gpufleet.api.core import Node
+from gpufleet.api.core import Node, Pod
 from gpufleet.api.fleetpolicy import POLICY_NAME
+from gpufleet.api.lookup import EVICTED_REASON, HOLD_ANNOTATION
 from gpufleet.api.meta import Manifest
 from gpufleet.api.nodehold import HoldPhase, NodeHold, NodeHoldStatus
 from gpufleet.holds.budget import Budget, Ticket
@@ -134,7 +135,7 @@ class Ledger:
             self._wake(name)
 
     async def _reconcile(self, name: str) -> float | None:
-        memory = self._memory.setdefault(name, _Memory(Evictor(self._client)))
+        memory = self._memory.setdefault(name, _Memory(Evictor(self._client, self._note_eviction)))
         node, decision = await self._decide(name)
         delays = await self._record(name, decision, memory)
         halt = self._policy.halt
@@ -204,6 +205,15 @@ class Ledger:
             _waits.observe(time.time() - hold.metadata.creation_timestamp.timestamp())
         if status.phase is HoldPhase.DRAINING and turns_overdue(hold, status):
             await record_event(self._client, hold, "Overdue", status.conditions[0].message, warning=True)
+
+    async def _note_eviction(self, pod: Pod) -> None:
+        """For the pod's owner, who may look when both the pod and the hold have gone."""
+        draining = [each for each in live(self._fleet.holds_by_node[pod.spec.node_name]) if not each.ready]
+        named = [each for each in draining if any(blocker.name == pod.key for blocker in each.status.blockers)]
+        if hold := next((each for each in (*named, *draining) if each.admitted), None):
+            why = f": {hold.spec.reason}" if hold.spec.reason else ""
+            note = f"NodeHold {hold.name} of {hold.spec.owner} evicted it from {hold.spec.node}{why}"
+            await record_event(self._client, pod, EVICTED_REASON, note, annotations={HOLD_ANNOTATION: hold.name})
 
     async def _mark(self, node: Node, changes: Manifest, memory: _Memory) -> None:
         """With no changes, this only proves that `node` is the latest version."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from http import HTTPStatus
 
@@ -29,8 +29,9 @@ class _Attempt:
 class Evictor:
     """Remembers one node's attempts, so that a pod is evicted once and a refusal is retried at a gentle pace."""
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, on_evicted: Callable[[Pod], Awaitable[None]]) -> None:
         self._client = client
+        self._on_evicted = on_evicted
         self._attempts: dict[str, _Attempt] = {}
 
     @property
@@ -74,4 +75,5 @@ class Evictor:
             return Blocker("Pod", pod.key, reason, f"its eviction is tried again until allowed: {error}")
         _evictions.labels("evicted").inc()
         _log.info("evicted", pod=pod.key, node=pod.spec.node_name)
+        await self._on_evicted(pod)
         return None
