@@ -67,6 +67,25 @@ policy:
     maxFaultyNodes: 20%
     windowSeconds: 300
 
+# GPUs that pods reach over the network. See docs/pool.md.
+pool:
+  # The hub's address as nodes reach it, or Thunder's. Empty turns the pool off.
+  registry: ""
+  # A Secret whose keys node, gate and operator each hold that process's token.
+  tokenSecret: gpufleet-pool
+  # A ConfigMap whose key ca.crt holds the registry's private CA.
+  caConfigMap: ""
+  # lupine or thunder.
+  transport: lupine
+  zoneLabel: topology.kubernetes.io/zone
+  # Lets pods ask for pool.gpufleet.dev/h100 and the like, where the cluster has the DRAExtendedResource feature.
+  extendedResources: true
+  pollSeconds: 10
+  # How long a lease outlives its claim or its node before the operator revokes it.
+  orphanGraceSeconds: 300
+  # Where the operator may read and write Secrets, for claims that ask for a guest Secret.
+  guestNamespaces: []
+
 offload:
   # One virtual node for each Slurm or interLink site, by the node's name. See docs/offload.md. For example:
   #   slurm:
@@ -82,9 +101,11 @@ offload:
     requests: {cpu: 50m, memory: 128Mi}
     limits: {cpu: "2", memory: 512Mi}
 
-# Places functions and tasks on clusters. See docs/hub.md.
+# Keeps the pool's registry, and places functions and tasks on clusters. See docs/hub.md.
 hub:
   enabled: false
+  # false runs the pool's registry alone, with no NATS.
+  dispatch: true
   # More than one needs both databaseSecret and nats.url.
   replicas: 1
   # A Secret of type kubernetes.io/tls. Without it the hub and its NATS speak in the clear.
@@ -124,3 +145,14 @@ agent:
   resources:
     requests: {cpu: 50m, memory: 192Mi}
     limits: {cpu: "2", memory: 1Gi}
+
+# Needs the Prometheus Operator's CRDs, but for the dashboard. See docs/monitoring.md.
+monitoring:
+  # A PodMonitor for the node, operator, offload, agent and gate pods.
+  podMonitor: false
+  # A PrometheusRule.
+  alerts: false
+  # A ConfigMap that Grafana's sidecar loads.
+  dashboard: false
+  # Added to all three, for Prometheus and Grafana to select them by.
+  labels: {}
