@@ -3,6 +3,7 @@
 import fcntl
 import os
 import re
+import secrets
 import shlex
 import subprocess
 from collections.abc import Sequence
@@ -69,11 +70,8 @@ class Slurm:
 
     def queue(self) -> list[Row]:
         whose = [] if os.geteuid() == 0 else [f"--user={os.geteuid()}"]
-        columns = "--Format=JobID:|,State:|,exit_code:|,EndTime:|,Reason:|,Command:|,StdOut:"
-        printed = self.output(self._config.squeue_path, "--noheader", "--all", "--states=all", *whose, columns)
-        table = _table(printed, 7)
-        if printed.strip() and not table:  # or every job would pass for forgotten
-            raise FleetError(f"cannot read what squeue printed: {printed[:200]!r}")
+        columns = ("JobID", "State", "exit_code", "EndTime", "Reason", "Command", "StdOut")
+        table = self._table(self._config.squeue_path, columns, "--all", "--states=all", *whose)
         return [
             Row(job_id, state, exit_code(code), reason, _folder_name(script, output), _seconds(end))
             for job_id, state, code, end, reason, script, output in table
@@ -89,7 +87,8 @@ class Slurm:
                 printed = self.output(self._config.sacct_path, *options)
             except FleetError:
                 break
-            rows |= {cells[0]: Row(cells[0], cells[1], exit_code(cells[2])) for cells in _table(printed, 3)}
+            table = (line.strip().split("|") for line in printed.splitlines())
+            rows |= {cells[0]: Row(cells[0], cells[1], exit_code(cells[2])) for cells in table if len(cells) == 3}
         return rows
 
     def cancel(self, job_ids: Sequence[str], *options: str) -> None:
@@ -98,9 +97,20 @@ class Slurm:
 
     def nodes(self) -> list[list[str]]:
         """Name, CPUs, MiB and generic resources, once for each node."""
-        columns = "--Format=NodeList:|,CPUs:|,Memory:|,Gres:"
-        printed = self.output(self._config.sinfo_path, "--noheader", "--Node", columns)
-        return list({cells[0]: cells for cells in _table(printed, 4)}.values())
+        table = self._table(self._config.sinfo_path, ("NodeList", "CPUs", "Memory", "Gres"), "--Node")
+        return list({cells[0]: cells for cells in table}.values())
+
+    def _table(self, command: str, columns: Sequence[str], *options: str) -> list[list[str]]:
+        # Slurm escapes nothing, and a job's paths may hold any character. So each cell ends in a mark that is new.
+        mark = f"_{secrets.token_hex(6)}_"
+        layout = ",".join(f"{column}:{mark}" for column in columns)
+        printed = self.output(command, "--noheader", *options, f"--Format={layout}")
+        *cells, rest = (cell.strip() for cell in printed.split(mark))
+        if len(cells) % len(columns) or (rest and not cells):  # or the jobs left out would pass for forgotten
+            raise FleetError(f"cannot read what {command} printed: {printed[:200]!r}")
+        rows = (cells[start : start + len(columns)] for start in range(0, len(cells), len(columns)))
+        # A wrapper may print a notice above the rows.
+        return [[first.rpartition("\n")[2], *others] for first, *others in rows]
 
     def output(self, command: str, *arguments: str) -> str:
         try:
@@ -138,8 +148,3 @@ def _seconds(local_time: str) -> float:
 def _folder_name(script: str, output: str) -> str:
     """A wrapper of sbatch may copy the script, and interLink lets a pod move the output."""
     return PurePath(script if script.endswith("/job.slurm") else output).parent.name
-
-
-def _table(printed: str, columns: int) -> list[list[str]]:
-    rows = ([cell.strip() for cell in line.split("|", columns - 1)] for line in printed.splitlines())
-    return [cells for cells in rows if len(cells) == columns]
