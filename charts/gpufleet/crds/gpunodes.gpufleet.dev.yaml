@@ -380,3 +380,5 @@ spec:
             type: string
           metadata:
             type: object
+    selectableFields:
+    - jsonPath: .status.summary

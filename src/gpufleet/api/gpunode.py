@@ -120,4 +120,5 @@ class GPUNode(Object, kw_only=True):
         "Ready": '.status.conditions[?(@.type=="Ready")].status',
         "Problem": ".status.gpus[*].reason",
     }
+    SELECTABLE: ClassVar = (".status.summary",)
     status: GPUNodeStatus = field(default_factory=GPUNodeStatus)
