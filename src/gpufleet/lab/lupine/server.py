@@ -17,7 +17,7 @@ _STATUS_200 = b"\x88"
 
 
 def frame(kind: int, flags: int, stream: int, payload: bytes = b"") -> bytes:
-    return len(payload).to_bytes(3) + bytes([kind, flags]) + stream.to_bytes(4) + payload
+    return len(payload).to_bytes(3, "big") + bytes([kind, flags]) + stream.to_bytes(4, "big") + payload
 
 
 def _seen() -> bytes:
@@ -36,7 +36,7 @@ class _Connection(socketserver.StreamRequestHandler):
             return
         self.wfile.write(frame(SETTINGS, 0, 0))
         while len(head := self.rfile.read(9)) == 9:
-            payload, stream = self.rfile.read(int.from_bytes(head[:3])), int.from_bytes(head[5:])
+            payload, stream = self.rfile.read(int.from_bytes(head[:3], "big")), int.from_bytes(head[5:], "big")
             if head[3] == HEADERS:
                 self.wfile.write(frame(HEADERS, END_HEADERS, stream, _STATUS_200) + frame(DATA, 0, stream, _seen()))
             elif head[3] == DATA:
