@@ -53,7 +53,7 @@ class Hub:
         async with self.session.request(method, self.url + path, json=body, headers=headers, **options) as reply:
             answer = await reply.json()
         assert reply.status == expect, answer
-        if expect != 200:
+        if expect >= 400:
             return answer["error"]
         parts = path.partition("?")[0].split("/")
         [operations] = [
@@ -62,7 +62,7 @@ class Hub:
             if template.count("/") == len(parts) - 1
             and all(a == b or a[:1] == "{" for a, b in zip(template.split("/"), parts, strict=True))
         ]
-        schema = operations[method.lower()]["responses"]["200"]["content"]["application/json"]["schema"]
+        schema = operations[method.lower()]["responses"][str(expect)]["content"]["application/json"]["schema"]
         jsonschema.Draft202012Validator(schema | {"components": self.openapi["components"]}).validate(answer)
         return answer
 
@@ -171,7 +171,8 @@ async def running_hub(state, database=None, *, trust=True, **changes):
     async with AsyncExitStack() as stack:
         port, nats_port = (stack.enter_context(reserve_port()).getsockname()[1] for _ in range(2))
         fixed = {"state": state, "database": database, "host": "127.0.0.1", "port": port, "nats_port": nats_port}
-        usual = {"nats_server": str(nats_program()), "nats_replicas": 1, "offer_seconds": 180, "lost_seconds": 900}
+        program = str(nats_program()) if changes.get("dispatch", True) else "no-such-program"
+        usual = {"nats_server": program, "nats_replicas": 1, "offer_seconds": 180, "lost_seconds": 900}
         unset = dict.fromkeys(("tls_cert", "tls_key", "nats_url", "nats_secret", "nats_ca", "nats_advertise"))
         session = await stack.enter_async_context(aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=trust)))
         store = await stack.enter_async_context(open_database(database, state))

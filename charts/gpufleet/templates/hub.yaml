@@ -1,8 +1,9 @@
 {{- if and .Values.hub .Values.hub.enabled }}
 {{- $hub := .Values.hub }}
-{{- $stateless := and $hub.databaseSecret $hub.nats.url }}
+{{- $dispatch := ne (toString $hub.dispatch) "false" }}
+{{- $stateless := and $hub.databaseSecret (or $hub.nats.url (not $dispatch)) }}
 {{- if and (gt (int $hub.replicas) 1) (not $stateless) }}
-{{- fail "more than one hub needs both hub.databaseSecret and hub.nats.url" }}
+{{- fail "more than one hub needs both hub.databaseSecret and hub.nats.url (or hub.dispatch=false)" }}
 {{- end }}
 {{- if ne (empty $hub.nats.url) (empty $hub.nats.secret) }}
 {{- fail "hub.nats.url and hub.nats.secret go together" }}
@@ -20,7 +21,7 @@ spec:
   selector: {{- include "gpufleet.labels" "hub" | nindent 4 }}
   ports:
     - {name: api, port: 8470}
-    {{- if not $hub.nats.url }}
+    {{- if and $dispatch (not $hub.nats.url) }}
     - {name: nats, port: 4222}
     {{- end }}
 {{- if not $stateless }}
@@ -78,6 +79,9 @@ spec:
             - hub
             - --listen=:8470
             - --log-level={{ .Values.logLevel }}
+            {{- if not $dispatch }}
+            - --no-dispatch
+            {{- end }}
             {{- if $hub.tlsSecret }}
             - --tls-cert=/etc/gpufleet/tls/tls.crt
             - --tls-key=/etc/gpufleet/tls/tls.key

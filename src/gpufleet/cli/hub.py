@@ -49,6 +49,9 @@ class Scope(StrEnum):
     RUN = "run"
     ADMIN = "admin"
     CLUSTER = "cluster"
+    POOL_NODE = "pool-node"
+    POOL_GATE = "pool-gate"
+    POOL_OPERATOR = "pool-operator"
 
 
 @app.callback(invoke_without_command=True)
@@ -59,6 +62,9 @@ def hub(
     listen: Annotated[str, typer.Option(help="HOST:PORT for the API, /metrics and probes.")] = "127.0.0.1:8470",
     tls_cert: Annotated[Path | None, typer.Option(help="A PEM certificate, for the API and the hub's NATS.")] = None,
     tls_key: Annotated[Path | None, typer.Option(help="Its key.")] = None,
+    dispatch: Annotated[
+        bool, typer.Option(help="Without it the hub is only the pool's registry, with no NATS.")
+    ] = True,
     nats_server: Annotated[str, typer.Option(help="The program to start if there is no --nats-url.")] = "nats-server",
     nats_port: Annotated[int, typer.Option(min=1, max=65535, help="Its port, on the host of --listen.")] = 4222,
     nats_url: Annotated[str | None, typer.Option(help="A running NATS; several, with commas between.")] = None,
@@ -82,7 +88,7 @@ def hub(
     ] = "15m",
     log_level: LogLevel = Level.INFO,
 ) -> None:
-    """Run the hub, which places functions and tasks on clusters."""
+    """Run the hub, which places functions and tasks on clusters and is the GPU pool's registry."""
     if context.invoked_subcommand:
         # So that they count before the subcommand as well as after it.
         shared = {"state": state, "database": database}
@@ -113,6 +119,7 @@ def hub(
         nats_advertise=nats_advertise,
         offer_seconds=parse_duration(offer_timeout, "--offer-timeout"),
         lost_seconds=parse_duration(lost_after, "--lost-after"),
+        dispatch=dispatch,
     )
     configure_logs(log_level)
     process.run(settings)

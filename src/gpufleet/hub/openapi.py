@@ -24,7 +24,7 @@ def document(routes: Sequence[Route]) -> dict[str, Any]:
             "security": [{"token": [scope]} for scope in route.scopes],
             "parameters": _parameters(route),
             "responses": {
-                "200": {"description": "Done.", **content[route.reply]},
+                str(route.status): {"description": "Done.", **content[route.reply]},
                 "default": {"description": "Not done, and why.", **content[Problem]},
             },
         }

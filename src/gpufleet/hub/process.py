@@ -20,10 +20,13 @@ from gpufleet.hub.database import open_database
 from gpufleet.hub.dispatch import agent_routes, sign_in, user_routes
 from gpufleet.hub.dispatch.deadlines import Deadlines
 from gpufleet.hub.dispatch.dispatcher import Dispatcher
+from gpufleet.hub.pool import routes as pool_routes
+from gpufleet.hub.pool.upkeep import Upkeep
 from gpufleet.hub.queues.access import Keys
 from gpufleet.hub.queues.connection import Address, Queues
 from gpufleet.hub.queues.local import local_nats
 from gpufleet.hub.settings import Settings
+from gpufleet.hub.tokens import Caller
 
 CERTIFICATE_CHECK_SECONDS = 5
 
@@ -56,11 +59,14 @@ async def serve(settings: Settings) -> None:
     )
     async with AsyncExitStack() as stack:
         database = await stack.enter_async_context(open_database(settings.database, settings.state))
-        local = None if settings.nats_url else await stack.enter_async_context(local_nats(settings))
-        address, keys = (local.address, local.keys) if local else _external_nats(settings)
-        queues = Queues(address, keys, partial(agent_routes.grant, database))
-        dispatcher = Dispatcher(database, queues, Deadlines(offer=settings.offer_seconds, lost=settings.lost_seconds))
-        runner = web.AppRunner(_application(dispatcher), access_log=None, shutdown_timeout=3)
+        upkeep, local, dispatcher = Upkeep(database), None, None
+        if settings.dispatch:
+            local = None if settings.nats_url else await stack.enter_async_context(local_nats(settings))
+            address, keys = (local.address, local.keys) if local else _external_nats(settings)
+            queues = Queues(address, keys, partial(agent_routes.grant, database))
+            deadlines = Deadlines(offer=settings.offer_seconds, lost=settings.lost_seconds)
+            dispatcher = Dispatcher(database, queues, deadlines)
+        runner = web.AppRunner(_application(upkeep, dispatcher), access_log=None, shutdown_timeout=3)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         try:
@@ -71,17 +77,25 @@ async def serve(settings: Settings) -> None:
         if not tls and settings.host not in ("127.0.0.1", "::1", "localhost"):
             _log.warning("tokens and pull credentials travel in the clear; set --tls-cert and --tls-key")
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(queues.run())
-            tasks.create_task(dispatcher.run())
+            tasks.create_task(upkeep.run())
+            if dispatcher:
+                tasks.create_task(dispatcher.queues.run())
+                tasks.create_task(dispatcher.run())
             if local:
                 tasks.create_task(local.keep_running())
             if tls:
                 tasks.create_task(_follow_renewals(tls, settings, local.reload if local else lambda: None))
 
 
-def _application(dispatcher: Dispatcher) -> web.Application:
-    routes = [*user_routes.routes(dispatcher), *agent_routes.routes(dispatcher)]
-    app = server.application(routes, lambda token: dispatcher.database.read(sign_in.caller_of, token))
+def _caller_of(db: sql.Connection, token: str) -> Caller:
+    return pool_routes.caller_of(db, token) or sign_in.caller_of(db, token)
+
+
+def _application(upkeep: Upkeep, dispatcher: Dispatcher | None) -> web.Application:
+    database = upkeep.database
+    routes = [*user_routes.routes(dispatcher), *agent_routes.routes(dispatcher)] if dispatcher else []
+    routes += pool_routes.routes(upkeep)
+    app = server.application(routes, lambda token: database.read(_caller_of, token))
     described = openapi.document(routes)
 
     async def describe(_: web.Request) -> web.Response:
@@ -91,8 +105,8 @@ def _application(dispatcher: Dispatcher) -> web.Application:
         return web.Response(text="ok\n")
 
     async def ready(request: web.Request) -> web.Response:
-        await dispatcher.database.read(lambda db: db.execute(sql.select(1)))
-        if not dispatcher.queues.connected.is_set():
+        await database.read(lambda db: db.execute(sql.select(1)))
+        if dispatcher and not dispatcher.queues.connected.is_set():
             raise server.RefusedError(503, "the hub cannot reach NATS; its log has the cause")
         return await alive(request)
 

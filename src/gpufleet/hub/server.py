@@ -16,6 +16,7 @@ from gpufleet.api.documents import convert_strictly
 from gpufleet.api.errors import InputError
 from gpufleet.hub.database import UNAVAILABLE, cause
 from gpufleet.hub.tokens import Caller
+from gpufleet.pool.protocol import PREFIX as POOL_PREFIX
 
 BODY_SECONDS = 30
 MAX_PARAMETER_LENGTH = 253
@@ -31,9 +32,10 @@ class RefusedError(InputError):
 
 
 class Problem(msgspec.Struct):
-    """The body of every reply but a 200."""
+    """The body of every reply but a success."""
 
     error: str
+    message: str | msgspec.UnsetType = msgspec.UNSET  # the same, where Thunder's clients look for it
 
 
 class Rate(NamedTuple):
@@ -47,6 +49,10 @@ class Call:
     body: Any
     query: Any
     http: web.Request
+
+    @property
+    def token(self) -> str:
+        return _token(self.http)
 
     def __getitem__(self, name: str) -> str:
         return self.http.match_info[name]
@@ -66,6 +72,7 @@ class Route:
     max_bytes: int = 256 * 1024
     strict: bool = True  # whether an unknown field is an error
     rate: Rate = Rate(100, 1000)  # noqa: RUF009
+    status: int = 200
 
 
 SignIn = Callable[[str], Awaitable[Caller]]
@@ -102,16 +109,20 @@ def _handler(route: Route, sign_in: SignIn, limiter: Limiter) -> Handler:
                 raise InputError(f"{name[:40]!r} must be at most {MAX_PARAMETER_LENGTH} printable characters")
         query = _query(request, route.query) if route.query else None
         body = _decode(await _read(request, route.max_bytes), route.body, route.strict) if route.body else None
-        return _json(200, await route.handle(Call(caller, body, query, request)))
+        return _json(route.status, await route.handle(Call(caller, body, query, request)))
 
     return handle
 
 
-async def _caller(request: web.Request, route: Route, sign_in: SignIn) -> Caller:
+def _token(request: web.Request) -> str:
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() != "bearer" or not token.strip():
         raise RefusedError(401, "send a token, as the header `Authorization: Bearer TOKEN`")
-    caller = await sign_in(token.strip())
+    return token.strip()
+
+
+async def _caller(request: web.Request, route: Route, sign_in: SignIn) -> Caller:
+    caller = await sign_in(_token(request))
     if caller.scope not in route.scopes:
         raise RefusedError(403, f"this needs a token of scope {' or '.join(route.scopes)}, not {caller.scope}")
     return caller
@@ -154,20 +165,24 @@ def _query(request: web.Request, shape: type) -> object:
 async def _explain(request: web.Request, handler: Handler) -> web.StreamResponse:
     resource = request.match_info.route.resource
     route = resource.canonical if resource else ""
+
+    def refuse(status: int, why: str) -> web.Response:
+        return _json(status, Problem(why, why if request.path.startswith(f"{POOL_PREFIX}/") else msgspec.UNSET))
+
     try:
         reply = await handler(request)
     except InputError as error:
         said = str(error)[:2000].encode(errors="replace").decode()  # it may quote bytes that are not UTF-8
-        reply = _json(error.status if isinstance(error, RefusedError) else 400, Problem(said))
+        reply = refuse(error.status if isinstance(error, RefusedError) else 400, said)
     except web.HTTPClientError as error:
-        reply = _json(error.status, Problem(f"{error.reason}; /openapi.json lists the routes"))
+        reply = refuse(error.status, f"{error.reason}; /openapi.json lists the routes")
     except UNAVAILABLE as error:
         _log.warning("the database is unavailable", cause=cause(error))
-        reply = _json(503, Problem("the hub cannot reach its database; try again shortly"))
+        reply = refuse(503, "the hub cannot reach its database; try again shortly")
     except Exception:
         _log.exception("a call failed", route=route)
         # Not 500, which an agent takes to mean that its report of a termination has arrived.
-        reply = _json(503, Problem("the hub failed; its log has the cause"))
+        reply = refuse(503, "the hub failed; its log has the cause")
     if reply.status in (429, 503):
         reply.headers["Retry-After"] = "1"
     if reply.status == 401:

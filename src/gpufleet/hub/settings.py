@@ -23,10 +23,13 @@ class Settings:
     nats_advertise: str | None
     offer_seconds: float
     lost_seconds: float
+    dispatch: bool = True
 
     def __post_init__(self) -> None:
         if bool(self.tls_cert) != bool(self.tls_key):
             raise InputError("--tls-cert and --tls-key go together")
+        if self.nats_url and not self.dispatch:
+            raise InputError("a hub with --no-dispatch uses no NATS, so leave out --nats-url")
         if bool(self.nats_url) != (self.nats_secret is not None):
             raise InputError("--nats-url and --nats-secret-file go together; see `gpufleet hub nats-config --help`")
         if not self.nats_url and (self.nats_ca or self.nats_replicas > 1):

@@ -18,6 +18,7 @@ KEY_HEADER = "Idempotency-Key"
 GROUP_HEADER = "Gpufleet-Group"
 
 MAX_GPUS = 256
+MAX_OVERSUBSCRIPTION = 64
 MAX_WAIT_SECONDS = 20
 SILENT_AFTER_SECONDS = 90
 MAX_TOKEN_SECONDS = 30 * 86400
@@ -35,6 +36,11 @@ def secret_digest(secret: str) -> str:
 def token_id_for(key: str) -> str:
     """The id that the hub gives the token that is minted with this key."""
     return f"et-{secret_digest(key)[:32]}"
+
+
+def slots(gpus: int, target: float) -> int:
+    """Rounded down, but not for the error in 100 * 1.15."""
+    return int(gpus * target + 1e-9)
 
 
 def normal_type(gpu_type: str) -> str:
@@ -232,7 +238,7 @@ class HostEnrolment(Message):
         return f"HostEnrolment({self.host_id})"
 
 
-class Heartbeat(Request):
+class HostHeartbeat(Request):
     endpoint: Annotated[str, Meta(pattern=r"^(https://)?[A-Za-z0-9.:\[\]-]{1,253}:[0-9]{1,5}\Z")]
     gpus: Annotated[tuple[HostGPU, ...], Meta(max_length=MAX_GPUS)]
     # The reply waits this long for the roster to differ from this revision.

@@ -164,13 +164,16 @@ class Registry:
         """Where a client's GPUs are now. 401 once it is revoked."""
         return await self._call("GET", "/clients/self", protocol.Client, bearer=auth_token)
 
-    async def enrol_host(self, zone: str, hostname: str) -> protocol.HostEnrolment:
-        """Creates the zone if need be, and uses a fresh token."""
+    async def mint_for_host(self, zone: str) -> str:
+        """A fresh token for a server. Creates the zone if need be."""
         body = protocol.NewToken(await self.ensure_zone(zone), protocol.Role.SERVER, expires_in_seconds=600)
-        token = (await self._call("POST", "/enrollment-tokens", protocol.Token, body)).enrollment_token
+        return (await self._call("POST", "/enrollment-tokens", protocol.Token, body)).enrollment_token
+
+    async def enrol_host(self, zone: str, hostname: str) -> protocol.HostEnrolment:
+        token = await self.mint_for_host(zone)
         return await self._call("POST", "/hosts/enroll", protocol.HostEnrolment, protocol.EnrolHost(hostname), token)
 
-    async def heartbeat(self, auth_token: str, beat: protocol.Heartbeat) -> protocol.Roster:
+    async def heartbeat(self, auth_token: str, beat: protocol.HostHeartbeat) -> protocol.Roster:
         """401 means that the host must enrol again."""
         return await self._call("POST", "/hosts/heartbeat", protocol.Roster, beat, auth_token)
 

@@ -2,22 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 
 import sqlalchemy as sql
-import structlog
 from prometheus_client import Gauge
 
-from gpufleet.hub.database import UNAVAILABLE, Database, cause
+from gpufleet.hub.database import Database
 from gpufleet.hub.dispatch import deadlines, scheduling
 from gpufleet.hub.dispatch.tables import OPEN, Row, instances, outbox
-from gpufleet.hub.queues.connection import Queues, QueuesError
+from gpufleet.hub.queues.connection import Queues
+from gpufleet.hub.repeat import repeat
 
 TICK_SECONDS = 2
 PUBLISHED_AT_ONCE = 50
 
-_log = structlog.get_logger()
 _INSTANCES = Gauge("gpufleet_hub_instances", "Instances that have not ended.", ["state"])
 _UNPUBLISHED = Gauge("gpufleet_hub_unpublished_messages", "Messages that are stored and not yet in NATS.")
 _OLDEST = sql.select(outbox).order_by(outbox.c.created).limit(PUBLISHED_AT_ONCE)
@@ -36,9 +34,9 @@ class Dispatcher:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(_repeat(self._publish, self.messages_stored))
-            tasks.create_task(_repeat(self._place, self.room_changed))
-            tasks.create_task(_repeat(self._tick, asyncio.Event()))
+            tasks.create_task(repeat(self._publish, self.messages_stored, TICK_SECONDS))
+            tasks.create_task(repeat(self._place, self.room_changed, TICK_SECONDS))
+            tasks.create_task(repeat(self._tick, asyncio.Event(), TICK_SECONDS))
 
     async def _publish(self) -> None:
         await self.queues.connected.wait()
@@ -65,20 +63,6 @@ class Dispatcher:
 
         await self.database.write(tick)
         await self.database.read(_measure)
-
-
-async def _repeat(work: Callable[[], Awaitable[None]], wanted: asyncio.Event) -> None:
-    while True:
-        wanted.clear()
-        try:
-            await work()
-        except (*UNAVAILABLE, QueuesError) as error:
-            _log.warning("will try again", work=work.__name__.strip("_"), cause=cause(error))
-            await asyncio.sleep(0.5)
-            continue
-        with suppress(TimeoutError):
-            async with asyncio.timeout(TICK_SECONDS):
-                await wanted.wait()
 
 
 def _unpublished(db: sql.Connection) -> Sequence[Row]:

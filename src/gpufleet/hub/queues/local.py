@@ -115,7 +115,7 @@ async def local_nats(settings: Settings) -> AsyncIterator[LocalNats]:
     if not program or sys.platform != "linux":
         raise FleetError(
             f"cannot run {settings.nats_server}. On Linux, install nats-server 2.10 or later, or name it with "
-            "--nats-server. Or use a running one, with --nats-url."
+            "--nats-server. Or use a running one, with --nats-url. For the pool alone, --no-dispatch needs none."
         )
     directory = settings.state.resolve() / "nats"
     try:

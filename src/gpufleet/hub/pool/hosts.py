@@ -1,0 +1,124 @@
+"""Serving hosts: what they offer, and who may use it."""
+
+import secrets
+from itertools import groupby
+
+import msgspec
+import sqlalchemy as sql
+
+from gpufleet.api.errors import InputError
+from gpufleet.hub.pool import enrolments as tokens
+from gpufleet.hub.pool import zones
+from gpufleet.hub.pool.tables import Row, enrolments, grants, hosts, moment
+from gpufleet.hub.server import RefusedError
+from gpufleet.pool import protocol
+from gpufleet.pool.protocol import secret_digest
+
+FORGOTTEN_AFTER_SECONDS = 86400
+# A heartbeat that says nothing new is recorded at most this often.
+RECORDED_EVERY_SECONDS = 15
+
+
+def enrol(db: sql.Connection, token: str, hostname: str, now: float) -> protocol.HostEnrolment:
+    enrolment, secret = tokens.by_token(db, token, now), tokens.derive(tokens.HOST_PREFIX, token)
+    old = db.execute(sql.select(hosts).where(hosts.c.zone == enrolment.zone, hosts.c.hostname == hostname)).first()
+    if enrolment.redeemed is not None and not (old and old.enrolment == enrolment.id):
+        raise RefusedError(401, f"the enrolment token {enrolment.id} is spent")
+    host_id = old.id if old else f"host-{secrets.token_hex(8)}"
+    credential = {"enrolment": enrolment.id, "secret_digest": secret_digest(secret)}
+    if old:
+        db.execute(hosts.update().where(hosts.c.id == host_id).values(**credential))
+    else:
+        fresh = {"endpoint": "", "gpus": (), "seen": now, "revision": int(now * 1000)}
+        db.execute(hosts.insert().values(id=host_id, zone=enrolment.zone, hostname=hostname, **fresh, **credential))
+    db.execute(enrolments.update().where(enrolments.c.id == enrolment.id).values(redeemed=now, name=hostname))
+    return protocol.HostEnrolment(host_id, secret)
+
+
+def by_secret(db: sql.Connection, secret: str) -> Row:
+    if row := db.execute(sql.select(hosts).where(hosts.c.secret_digest == secret_digest(secret))).first():
+        return row
+    raise RefusedError(401, "the host is unknown or revoked, or another of its name has enrolled")
+
+
+def offer_in(beat: protocol.HostHeartbeat) -> dict[str, object]:
+    if len({gpu.uuid for gpu in beat.gpus}) < len(beat.gpus):
+        raise InputError("two GPUs have the same uuid")
+    gpus = tuple(msgspec.structs.replace(gpu, gpu_type=protocol.normal_type(gpu.gpu_type)) for gpu in beat.gpus)
+    return {"endpoint": beat.endpoint, "gpus": gpus}
+
+
+def is_news(host: Row, offer: dict[str, object], now: float) -> bool:
+    return now - host.seen >= RECORDED_EVERY_SECONDS or any(host._mapping[key] != offer[key] for key in offer)
+
+
+def record(db: sql.Connection, secret: str, offer: dict[str, object], now: float) -> None:
+    db.execute(hosts.update().where(hosts.c.secret_digest == secret_digest(secret)).values(seen=now, **offer))
+
+
+def roster(db: sql.Connection, secret: str) -> protocol.Roster:
+    # The revision is read first. A change between the two reads then makes the host ask again.
+    host = by_secret(db, secret)
+    query = sql.select(*enrolments.c["client", "secret_digest", "name"], grants.c.gpu).join(grants)
+    rows = db.execute(query.where(grants.c.host == host.id).order_by(enrolments.c.client, grants.c.position))
+    clients = tuple(
+        protocol.RosterEntry(client, digest, tuple(row.gpu for row in own), name)
+        for (client, digest, name), own in groupby(rows, lambda row: row[:3])
+    )
+    return protocol.Roster(host.revision, clients)
+
+
+def revisions(db: sql.Connection) -> dict[str, int]:
+    """By the digest of each host's secret."""
+    return {row[0]: row[1] for row in db.execute(sql.select(hosts.c.secret_digest, hosts.c.revision))}
+
+
+def listed(db: sql.Connection, zone_id: str, now: float) -> protocol.Hosts:
+    query = sql.select(hosts).where(hosts.c.zone == zones.find(db, zone_id).id if zone_id else sql.true())
+    return protocol.Hosts([_described(row, now) for row in db.execute(query.order_by(hosts.c.hostname))])
+
+
+def _described(row: Row, now: float) -> protocol.Host:
+    gpu_type = row.gpus[0].gpu_type if row.gpus else ""
+    return protocol.Host(
+        host_id=row.id,
+        zone_id=row.zone,
+        display_name=row.hostname,
+        hostname=row.hostname,
+        gpu_type=gpu_type,
+        gpu_count=sum(gpu.gpu_type == gpu_type and not gpu.withheld for gpu in row.gpus),
+        status="active" if row.seen > now - protocol.SILENT_AFTER_SECONDS else "silent",
+        last_seen_at=moment(row.seen),
+        endpoint=row.endpoint,
+        gpus=row.gpus,
+    )
+
+
+def revoke(db: sql.Connection, host_id: str, now: float) -> protocol.RevokedHost:
+    """Its clients end with it, as none can go on with a part of its GPUs."""
+    if not (host := db.execute(sql.select(hosts).where(hosts.c.id == host_id)).first()):
+        raise RefusedError(404, f"no host has the id {host_id}")
+    served = db.execute(sql.select(grants.c.enrolment).where(grants.c.host == host_id).distinct()).scalars().all()
+    for enrolment in (host.enrolment, *served):
+        tokens.revoke(db, enrolments.c.id == enrolment, now)
+    db.execute(hosts.delete().where(hosts.c.id == host_id))
+    return protocol.RevokedHost(host_id, moment(now))
+
+
+def delete_enrolment(db: sql.Connection, token_id: str, any_role: bool, now: float) -> protocol.DeletedToken | None:
+    """Ends a token, and the client or host that it became."""
+    if not (row := tokens.by_id(db, token_id)):
+        tokens.bar(db, token_id, now)
+        return None
+    if row.role != protocol.Role.CLIENT and not any_role:
+        raise RefusedError(403, "revoking a host's token needs a token of scope admin")
+    if host_id := db.execute(sql.select(hosts.c.id).where(hosts.c.enrolment == token_id)).scalar():
+        revoke(db, host_id, now)
+    tokens.revoke(db, enrolments.c.id == token_id, now)
+    ended = bool(host_id or (row.client and row.revoked is None))
+    return protocol.DeletedToken(token_id, row.role, row.client, host_id, ended, moment(row.revoked or now))
+
+
+def forget_silent(db: sql.Connection, now: float) -> None:
+    gone = hosts.c.seen < now - FORGOTTEN_AFTER_SECONDS
+    db.execute(hosts.delete().where(gone, hosts.c.id.not_in(sql.select(grants.c.host))))

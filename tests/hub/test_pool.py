@@ -1,0 +1,262 @@
+"""The pool's registry, through its real client, on both databases."""
+
+import asyncio
+import time
+
+import pytest
+import sqlalchemy as sql
+from alembic import command
+from alembic.config import Config
+
+from gpufleet.hub import database as databases
+from gpufleet.hub import tokens
+from gpufleet.hub.pool import tables, upkeep
+from gpufleet.pool.protocol import Target, secret_digest, token_id_for
+from gpufleet.pool.registry import NoRoomError, Registry, RegistryError, claims_of
+from tests.pool.hub import running_hub
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture
+async def pool(tmp_path, database_url):
+    async with running_hub(tmp_path, database_url) as hub:
+        yield hub
+
+
+@pytest.fixture
+async def small(tmp_path):
+    """For what no database decides."""
+    async with running_hub(tmp_path) as hub:
+        yield hub
+
+
+def gpus(enrolment):
+    return [uuid for server in enrolment.servers for uuid in server.gpus]
+
+
+async def refused(call, status, words=""):
+    with pytest.raises(RegistryError) as caught:
+        await call
+    assert caught.value.status == status
+    assert words in str(caught.value)
+
+
+async def change(hub, table, **values):
+    await hub.database.write(lambda db: db.execute(table.update().values(**values)))
+
+
+async def rows(hub, table):
+    return await hub.database.read(lambda db: db.execute(sql.select(table)).all())
+
+
+async def test_minting_and_redeeming_twice_give_one_client_and_no_secret_is_stored(pool):
+    gate = await pool.serve("n1")
+    first, again = [await pool.node.mint("a", " H100 ", 2, key="lease") for _ in range(2)]
+    assert first.enrollment_token == again.enrollment_token
+    assert first.enrollment_token_id == token_id_for("lease")
+    one, two = await asyncio.gather(*(pool.node.redeem(first.enrollment_token, "pod") for _ in range(2)))
+    assert one == two
+    assert (claims_of(one).gpu_type, claims_of(one).gpu_count) == ("h100", 2)
+    [entry] = (await gate.beat()).clients
+    assert (entry.client_id, entry.secret_digest) == (claims_of(one).client_id, secret_digest(one.auth_token))
+    assert list(entry.gpus) == gpus(one) == ["GPU-n1-0", "GPU-n1-1"]
+    assert (await pool.node.discover(one.auth_token)).servers == one.servers
+    await refused(pool.node.mint("a", "h100", 3, key="lease"), 409, "another kind")
+
+    stored = repr([await rows(pool, table) for table in (tables.enrolments, tables.hosts, tokens.tokens)])
+    for secret in (first.enrollment_token, one.auth_token, gate.secret):
+        assert secret[-20:] not in stored + repr([first, one])
+
+
+async def test_revoking_a_token_by_its_key_ends_its_client_and_bars_a_late_mint(pool):
+    gate = await pool.serve("n1", gpus=1)
+    token = await pool.node.mint("a", "h100", 1, key="lease")
+    client = await pool.node.redeem(token.enrollment_token, "pod")
+    path = f"/api/v1/enrollment-tokens/{token_id_for('lease')}/node"
+    deleted = await pool.server.call("DELETE", path, token=pool.tokens["pool-node"])
+    assert (deleted["clientId"], deleted["nodeDeleted"]) == (claims_of(client).client_id, True)
+    assert (await gate.beat()).clients == ()
+    await pool.node.revoke(key="lease")
+    await refused(pool.node.discover(client.auth_token), 401, "revoked")
+    await refused(pool.node.redeem(token.enrollment_token, "pod"), 401, "was revoked")
+
+    await pool.node.revoke(key="late")
+    await refused(pool.node.mint("a", "h100", 1, key="late"), 410, "was revoked")
+    # The revoked client is still listed, and no longer takes room.
+    assert gpus(await pool.enrol("next")) == gpus(client)
+    listed = await pool.admin.clients(await pool.admin.zone_id("a"))
+    assert [bool(each.decommissioned_at) for each in listed] == [True, False]
+    assert [zone.client_count for zone in await pool.admin.zones()] == [1]
+
+
+async def test_only_offered_gpus_of_hosts_that_report_are_given_out(pool):
+    gate = await pool.serve("n1", gpus=2)
+    await pool.serve("other-type", gpu_type="a100")
+    await pool.serve("other-zone", zone="b")
+    await gate.beat(withheld=[0])
+    assert gpus(await pool.enrol("first")) == ["GPU-n1-1"]
+    with pytest.raises(NoRoomError, match="1 of 1 slots"):
+        await pool.enrol("second")
+    # Withholding a GPU leaves its client alone.
+    assert len((await gate.beat(withheld=[1])).clients) == 1
+    await change(pool, tables.hosts, seen=time.time() - 100)
+    assert {host.status for host in await pool.admin.hosts(await pool.admin.zone_id("a"))} == {"silent"}
+    with pytest.raises(NoRoomError, match="hosts offer 0"):
+        await pool.enrol("second")
+    await gate.beat(withheld=[1])
+    assert gpus(await pool.enrol("second")) == ["GPU-n1-0"]
+
+
+async def test_a_group_shares_its_gpus_under_separate_secrets(pool):
+    gate = await pool.serve("n1", gpus=3)
+    pod, guest = [await pool.enrol(key, 2, group="claim") for key in ("pod", "guest")]
+    assert gpus(pod) == gpus(guest)
+    assert pod.auth_token != guest.auth_token
+    assert gpus(await pool.enrol("another")) == ["GPU-n1-2"]
+    await pool.node.revoke(key="pod")
+    assert {each.display_name for each in (await gate.beat(withheld=[0])).clients} == {"guest", "another"}
+    with pytest.raises(NoRoomError, match="take no new client"):
+        await pool.enrol("second node", 2, group="claim")
+
+
+async def test_racing_replicas_keep_to_the_target_and_wake_each_others_hosts(tmp_path, postgresql_url):
+    async with running_hub(tmp_path, postgresql_url) as one, running_hub(tmp_path, postgresql_url) as two:
+        gate, _ = await asyncio.gather(one.serve("n1"), two.serve("n2"))
+        await one.admin.set_targets(await one.admin.zone_id("a"), [Target("H100", 1.5)])
+        racing = [(one, two)[at % 2].enrol(f"k{at}") for at in range(20)]
+        results = await asyncio.gather(*racing, return_exceptions=True)
+        given = [uuid for each in results if not isinstance(each, NoRoomError) for uuid in gpus(each)]
+        assert sorted(given.count(uuid) for uuid in set(given)) == [1] * 4 + [2] * 4
+
+        roster = await gate.beat()
+        waiting = asyncio.create_task(gate.beat(revision=roster.revision, wait_seconds=20))
+        done, _ = await asyncio.wait([waiting], timeout=0.2)
+        assert not done
+        await two.admin.revoke_client(roster.clients[0].client_id)
+        assert (await asyncio.wait_for(waiting, 15)).clients == roster.clients[1:]
+
+
+async def test_a_host_keeps_its_clients_when_it_enrols_again_and_loses_them_when_revoked(pool):
+    old, other = await pool.serve("n1", gpus=1), await pool.serve("n2", gpus=1)
+    client = await pool.enrol("wide", 2)
+    new = await pool.serve("n1", gpus=1, endpoint="https://10.0.0.9:61000")
+    assert new.id == old.id
+    assert len((await new.beat()).clients) == 1
+    assert "https://10.0.0.9:61000" in {each.endpoint for each in (await pool.node.discover(client.auth_token)).servers}
+    await refused(old.beat(), 401, "another of its name")
+
+    zone, before = await pool.admin.zone_id("a"), await other.beat()
+    await pool.admin.revoke_host(new.id)
+    await refused(new.beat(), 401)
+    after = await other.beat()
+    assert after.clients == ()
+    assert after.revision > before.revision
+    await refused(pool.admin.delete_zone(zone), 409, "still has hosts")
+    await pool.admin.revoke_host(other.id)
+    await pool.admin.delete_zone(zone)
+    await pool.serve("n1")
+    await refused(pool.enrol("stale zone id"), 404)
+    assert await pool.enrol("stale zone id")
+
+
+async def test_unused_tokens_expire_and_only_what_is_live_is_kept(pool):
+    await pool.serve("busy")
+    live = await pool.node.mint("a", "h100", 1, key="live")
+    client = await pool.node.redeem(live.enrollment_token, "pod")
+    await pool.serve("idle")
+    for at in range(5):
+        await pool.enrol(f"churn{at}")
+        await pool.node.revoke(key=f"churn{at}")
+    unused = await pool.node.mint("a", "h100", 1, key="unused")
+    await change(pool, tables.enrolments, expires=time.time() - 1)
+    await refused(pool.node.redeem(unused.enrollment_token, "pod"), 401, "has expired")
+
+    await pool.database.write(upkeep.forget, time.time())
+    assert len(await rows(pool, tables.enrolments)) == 9
+    await pool.database.write(upkeep.forget, time.time() + 2 * 86400)
+    assert [row.hostname for row in await rows(pool, tables.hosts)] == ["busy"]
+    assert sorted(row.name for row in await rows(pool, tables.enrolments)) == ["busy", "pod"]
+    assert await pool.node.redeem(live.enrollment_token, "pod") == client
+
+
+async def test_a_replaced_bearer_token_keeps_the_client(small):
+    gate = await small.serve("n1")
+    before = await small.enrol("lease")
+    async with Registry(small.url, await small.server.token("stranger", "pool-node")) as stranger:
+        await refused(stranger.mint("a", "h100", 1, key="lease"), 409)
+    async with Registry(small.url, await small.server.token("pool", "pool-node")) as node:
+        after = await node.redeem((await node.mint("a", "h100", 1, key="lease")).enrollment_token, "pod")
+    assert (claims_of(after), after.servers) == (claims_of(before), before.servers)
+    assert [each.secret_digest for each in (await gate.beat()).clients] == [secret_digest(after.auth_token)]
+
+
+async def test_each_secret_does_only_its_own_job(small):
+    gate, zone = await small.serve("n1"), await small.admin.zone_id("a")
+    client, call = await small.enrol("lease"), small.server.call
+    for_client = {"zoneId": zone, "role": "client", "gpuType": "h100", "gpuCount": 1}
+    for_server = {"zoneId": zone, "role": "server"}
+    minted = await call("POST", "/api/v1/enrollment-tokens", for_server, token=small.tokens["admin"], expect=201)
+    secrets = small.tokens | {"run": small.server.user, "host": gate.secret, "client": client.auth_token}
+    secrets["server token"] = minted["enrollmentToken"]
+    allowed = [
+        ("GET", "/hosts", None, {"admin", "read", "pool-operator"}),
+        ("GET", "/clients", None, {"admin", "read", "pool-operator"}),
+        ("GET", "/clients/self", None, {"client"}),
+        ("POST", "/zones", {"displayName": "a"}, {"admin", "pool-gate"}),
+        ("DELETE", "/zones/none", None, {"admin"}),
+        ("PUT", f"/zones/{zone}/oversubscription-targets", {"oversubscriptionTargets": []}, {"admin"}),
+        ("POST", "/hosts/none/revoke", None, {"admin"}),
+        ("POST", "/clients/none/revoke", None, {"admin", "pool-node", "pool-operator"}),
+        ("POST", "/enrollment-tokens", for_client, {"admin", "pool-node", "pool-operator"}),
+        ("POST", "/enrollment-tokens", for_server, {"admin", "pool-gate"}),
+        ("POST", "/enrollment-tokens/enroll", {}, set()),
+        ("POST", "/hosts/heartbeat", {}, {"host"}),
+        ("POST", "/hosts/enroll", {"hostname": "n2"}, {"server token"}),
+    ]
+
+    async def admitted(method, path, body):
+        found = set()
+        for name, secret in secrets.items():
+            options = {"json": body, "headers": {"Authorization": f"Bearer {secret}"}}
+            async with small.server.session.request(method, f"{small.url}/api/v1{path}", **options) as reply:
+                found |= set() if reply.status in (401, 403) else {name}
+        return found
+
+    for method, path, body, expected in allowed:
+        assert await admitted(method, path, body) == expected, path
+    spent = await call("POST", "/api/v1/hosts/enroll", {"hostname": "n3"}, token=secrets["server token"], expect=401)
+    assert "is spent" in spent
+    assert await admitted("DELETE", f"/enrollment-tokens/{minted['enrollmentTokenId']}/node", None) == {"admin"}
+    assert [host.hostname for host in await small.admin.hosts(zone)] == ["n1"]
+
+
+async def test_bad_input_is_refused_by_name(small):
+    gate, zone = await small.serve("n1"), await small.admin.zone_id("a")
+    await small.admin.set_targets(zone, [Target("h100", 2)])
+    await refused(small.admin.set_targets(zone, [Target("h100", 0)]), 400, "above 0")
+    await refused(small.admin.set_targets(zone, [Target("h100", 2), Target("H100", 3)]), 400, "two targets")
+    await refused(small.admin.set_targets("nowhere", []), 404, "no zone")
+    await refused(small.admin.ensure_zone("not a label"), 400, "displayName")
+    await refused(small.node.mint("a", "h100", 0, key="k"), 400, "gpuCount")
+    await refused(small.node.mint("b", "h100", 1, key="k"), 404, "no zone 'b'")
+    gate.uuids = ["GPU-1", "GPU-1"]
+    await refused(gate.beat(), 400, "same uuid")
+    gate.endpoint = "host:1,elsewhere:2"
+    await refused(gate.beat(), 400, "endpoint")
+    assert (await small.admin.targets(zone)).of("H100") == 2
+
+
+async def test_a_database_from_before_the_pool_keeps_what_it_holds(tmp_path, database_url, monkeypatch):
+    def migrate_to_0003(connection):
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", "gpufleet.hub:migrations")
+        command.upgrade(config, "0003")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(databases, "_migrate", migrate_to_0003)
+        async with databases.open_database(database_url, tmp_path) as old:
+            assert not await old.read(lambda db: sql.inspect(db).has_table("pool_zones"))
+            token = await old.write(tokens.create, tokens.Caller("root", "admin"))
+    async with running_hub(tmp_path, database_url) as hub, Registry(hub.url, token) as registry:
+        assert await registry.ensure_zone("a") == await hub.admin.zone_id("a")

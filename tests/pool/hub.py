@@ -1,0 +1,61 @@
+"""The real hub's registry inside the test's process, and a scripted gate to talk to it."""
+
+from contextlib import asynccontextmanager
+
+from gpufleet.pool.protocol import HostHeartbeat, HostGPU
+from gpufleet.pool.registry import Registry
+from tests.hub import support
+
+SCOPES = ("admin", "read", "pool-node", "pool-gate", "pool-operator")
+
+
+class ScriptedGate:
+    def __init__(self, registry, enrolment, name, uuids, gpu_type, endpoint):
+        self.registry, self.name, self.uuids, self.gpu_type, self.endpoint = registry, name, uuids, gpu_type, endpoint
+        self.id, self.secret = enrolment.host_id, enrolment.auth_token
+
+    async def beat(self, withheld=(), **options):
+        """Its roster. `withheld` are indexes of GPUs."""
+        gpus = [HostGPU(uuid, self.gpu_type, "held" if at in withheld else "") for at, uuid in enumerate(self.uuids)]
+        return await self.registry.heartbeat(self.secret, HostHeartbeat(self.endpoint, tuple(gpus), **options))
+
+
+class PoolHub:
+    """`admin`, `node` and `gate` are open clients, with tokens of those scopes, that never retry."""
+
+    def __init__(self, hub, tokens):
+        self.server, self.tokens = hub, tokens
+        self.url, self.database, self.stop, self.start = hub.url, hub.database, hub.stop, hub.start
+
+    def token_file(self, scope):
+        file = self.server.settings.state / f"{scope}.token"
+        file.write_text(f"{self.tokens[scope]}\n")
+        return file
+
+    def registry(self, scope="admin", **options):
+        return Registry(self.url, self.tokens[scope], **{"delays": ()} | options)
+
+    async def serve(self, name, gpus=4, zone="a", gpu_type="h100", endpoint="127.0.0.1:61000"):
+        uuids = [f"GPU-{name}-{index}" for index in range(gpus)]
+        gate = ScriptedGate(self.gate, await self.gate.enrol_host(zone, name), name, uuids, gpu_type, endpoint)
+        await gate.beat()
+        return gate
+
+    async def enrol(self, key, count=1, zone="a", gpu_type="h100", **options):
+        token = await self.node.mint(zone, gpu_type, count, key=key, **options)
+        return await self.node.redeem(token.enrollment_token, key)
+
+    async def live_clients(self, zone="a"):
+        return [each for each in await self.admin.clients(await self.admin.zone_id(zone)) if not each.decommissioned_at]
+
+
+@asynccontextmanager
+async def running_hub(state, database=None, **changes):
+    async with support.running_hub(state, database, dispatch=False, **changes) as server:
+        hub = PoolHub(server, {scope: await server.token("pool", scope) for scope in SCOPES})
+        async with (
+            hub.registry() as hub.admin,
+            hub.registry("pool-node") as hub.node,
+            hub.registry("pool-gate") as hub.gate,
+        ):
+            yield hub
