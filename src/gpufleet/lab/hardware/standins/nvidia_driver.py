@@ -26,6 +26,7 @@ def load(machine: Machine, version: str) -> None:
             if card.model.driver == "nvidia":
                 card.driver = "nvidia"
         nvidia_files.install_driver(machine.root / DRIVER_ROOT, state)
+    machine.install_program(f"{DRIVER_ROOT}/usr/bin/nvidia-smi", "nvidia_smi")
 
 
 if __name__ == "__main__":
