@@ -1,7 +1,6 @@
 """What is wrong with a GPU now: its node's open incidents, and the taints of its vendor's driver."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -10,8 +9,8 @@ from gpufleet.api.health import Action
 from gpufleet.api.recoveryplan import GPURecoveryPlan, Need
 from gpufleet.api.repair import Fault
 from gpufleet.api.resource import Taint, VendorDevice, VendorSlice
-from gpufleet.devices import pci_address
 from gpufleet.devices.faults.catalogue import Catalogue
+from gpufleet.usage.cards import names_of
 
 _KNOWN_TAINTS = {
     "health-xpumd-gpu.wedged": Need.RESET,
@@ -20,7 +19,6 @@ _KNOWN_TAINTS = {
     "gpu.nvidia.com/gpu-lost": Need.REBOOT,
 }
 _XID_TAINT = "gpu.nvidia.com/xid"
-_ADDRESS_ATTRIBUTES = ("resource.kubernetes.io/pciBusID", "pciAddress", "pciBusID", "pciAddr")
 _catalogue = cache(Catalogue.load)
 
 
@@ -43,7 +41,7 @@ def listings_of(gpu: GPU, slices: Sequence[VendorSlice]) -> list[Listing]:
         for each in slices
         if each.spec.pool.generation == newest[each.spec.driver, each.spec.pool.name]
         for device in each.spec.devices
-        if not {gpu.pci, gpu.uuid}.isdisjoint(_identities(device))
+        if not {gpu.pci, gpu.uuid}.isdisjoint(names_of(device))
     ]
 
 
@@ -81,13 +79,3 @@ def _need_of_taint(taint: Taint) -> Need | None:
         action: Action = _catalogue().lookup("xid", taint.value).action_for(None)
         return Need(action.value) if action.fences else None
     return Need.RESET if taint.key.lower().endswith("unhealthy") else None
-
-
-def _identities(device: VendorDevice) -> Iterator[str]:
-    """These only choose among the node's own GPUs. No text from a slice ever reaches a command."""
-    for name, attribute in device.attributes.items():
-        if attribute.string and name in _ADDRESS_ATTRIBUTES:
-            with suppress(ValueError):
-                yield pci_address.normalise(attribute.string)
-        elif attribute.string and name in ("uuid", "parentUUID"):
-            yield attribute.string

@@ -1,6 +1,7 @@
 """A node's GPUs as one list, whether gpufleet's inventory or a vendor's DRA driver describes them."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from gpufleet.api.core import Node
@@ -8,8 +9,10 @@ from gpufleet.api.gpunode import GPUNode
 from gpufleet.api.health import Health
 from gpufleet.api.names import DRIVER, device_name, is_gpu_resource
 from gpufleet.api.resource import VendorDevice, VendorSlice
+from gpufleet.devices import pci_address
 
-_IDENTIFYING_ATTRIBUTES = ("resource.kubernetes.io/pciBusID", "pciAddress", "parentUUID", "uuid")
+_ADDRESS_ATTRIBUTES = ("resource.kubernetes.io/pciBusID", "pciAddress", "pciBusID", "pciAddr")
+_UUID_ATTRIBUTES = ("uuid", "parentUUID")
 
 
 @dataclass
@@ -45,7 +48,7 @@ def cards_of(gpu_node: GPUNode | None, slices: Iterable[VendorSlice]) -> list[Ca
     ]
     for each in slices:
         for device in each.spec.devices:
-            names = _names(device)
+            names = names_of(device)
             card = next((card for card in cards if card.names & names), None)
             if card is None:
                 cards.append(card := Card(set()))
@@ -55,10 +58,16 @@ def cards_of(gpu_node: GPUNode | None, slices: Iterable[VendorSlice]) -> list[Ca
     return cards
 
 
-def _names(device: VendorDevice) -> set[str]:
-    found = (device.attributes.get(key) for key in _IDENTIFYING_ATTRIBUTES)
-    values = {each.string for each in found if each and each.string}
-    return values | {value.lower() for value in values if ":" in value}
+def names_of(device: VendorDevice) -> set[str]:
+    """Its address and its UUID. They only choose among a node's own GPUs: no text from a slice reaches a command."""
+    names = set()
+    for key, attribute in device.attributes.items():
+        if attribute.string and key in _ADDRESS_ATTRIBUTES:
+            with suppress(ValueError):
+                names |= {pci_address.normalise(attribute.string), attribute.string}
+        elif attribute.string and key in _UUID_ATTRIBUTES:
+            names.add(attribute.string)
+    return names
 
 
 def has_device_plugin(node: Node) -> bool:
