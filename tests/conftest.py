@@ -8,7 +8,7 @@ import pytest
 
 from gpufleet.kube.client import Client
 from gpufleet.lab.control_plane import ControlPlane
-from tests.support import install_crds
+from tests.support import install_crds, running_lab
 
 # The API servers use most of the CPU, and this trades some of it for memory.
 os.environ.setdefault("GOGC", "400")
@@ -82,15 +82,7 @@ async def client(control_plane):
 @pytest.fixture(scope="module", params=["real", pytest.param("simulated", marks=pytest.mark.thorough)])
 def lab(request):
     """Two nodes of four H100s, with the chart installed."""
-    from gpufleet.lab.lab import Lab
     from gpufleet.lab.options import LabOptions
 
-    if request.param == "real" and os.geteuid() != 0:
-        pytest.skip("real nodes need root")
-    with tempfile.TemporaryDirectory(prefix="gf") as directory:
-        lab = Lab(Path(directory) / "lab")
-        try:
-            lab.up(LabOptions(simulated=request.param == "simulated"), print)
-            yield lab
-        finally:
-            lab.down()
+    with running_lab(LabOptions(simulated=request.param == "simulated")) as lab:
+        yield lab

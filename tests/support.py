@@ -2,12 +2,17 @@
 
 import asyncio
 import inspect
+import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
+from contextlib import contextmanager
 from pathlib import Path
+
+import pytest
 
 from gpufleet.lab import programs
 
@@ -50,6 +55,21 @@ def kubectl(kubeconfig, *arguments, input=None, check=True):
 def gpufleet(*arguments, **options):
     command = [sys.executable, "-m", "gpufleet", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+@contextmanager
+def running_lab(options):
+    from gpufleet.lab.lab import Lab
+
+    if not options.simulated and os.geteuid() != 0:
+        pytest.skip("real nodes need root")
+    with tempfile.TemporaryDirectory(prefix="gf") as directory:
+        lab = Lab(Path(directory) / "lab")
+        try:
+            lab.up(options, print)
+            yield lab
+        finally:
+            lab.down()
 
 
 def install_crds(kubeconfig):

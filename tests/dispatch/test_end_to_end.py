@@ -4,9 +4,7 @@ import asyncio
 import hashlib
 import io
 import json
-import os
 import tarfile
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -17,9 +15,9 @@ from gpufleet.hub.dispatch.types import Needs, Submission
 from gpufleet.kube.client import Client
 from gpufleet.lab.control_plane import ControlPlane
 from gpufleet.lab.dispatch import LocalHub, add_gpu_node
-from gpufleet.lab.lab import Lab, LabOptions
+from gpufleet.lab.lab import LabOptions
 from gpufleet.lab.processes import wait_for
-from tests.support import ROOT, eventually, install_crds, kubectl
+from tests.support import ROOT, eventually, install_crds, kubectl, running_lab
 
 WORKLOADS = "gpufleet-workloads"
 SERVER = ("sh", "-c", "trap exit TERM; httpd -p 8000; sleep 3600 & wait")
@@ -43,17 +41,10 @@ spec:
 
 @pytest.fixture(scope="module")
 def lab():
-    if os.geteuid() != 0:
-        pytest.skip("real nodes need root")
-    with tempfile.TemporaryDirectory(prefix="gf") as directory:
-        lab = Lab(Path(directory) / "lab")
-        try:
-            lab.up(LabOptions(simulated=False, addons=("dispatch",)), print)
-            yield lab
-        finally:
-            for log in lab.directory.glob("logs/hub.log"):
-                print(log.read_text()[-3000:])
-            lab.down()
+    with running_lab(LabOptions(simulated=False, addons=("dispatch",))) as lab:
+        yield lab
+        for log in lab.directory.glob("logs/hub.log"):
+            print(log.read_text()[-3000:])
 
 
 @pytest.fixture(scope="module")

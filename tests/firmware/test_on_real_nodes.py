@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import signal
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -21,11 +20,11 @@ from gpufleet.firmware.pods import FlashPod
 from gpufleet.firmware.view import UPDATE_LABEL
 from gpufleet.kube.client import Client, path_of
 from gpufleet.lab.hardware import firmware, recovery
-from gpufleet.lab.lab import Lab, LabOptions
+from gpufleet.lab.lab import LabOptions
 from gpufleet.lab.release import NAMESPACE
 from tests.firmware.builders import GFX, manifest
 from tests.oci.registries import sha256
-from tests.support import eventually, kubectl, unique
+from tests.support import eventually, kubectl, running_lab, unique
 
 pytestmark = pytest.mark.slow
 
@@ -37,19 +36,14 @@ GFX_ONCE = [f"flash {pci} GFX" for pci in CARDS]
 
 @pytest.fixture(scope="module")
 def lab():
-    if os.geteuid() != 0:
-        pytest.skip("real nodes need root")
-    with tempfile.TemporaryDirectory(prefix="gf") as directory:
-        lab = Lab(Path(directory) / "lab")
-        try:
-            lab.up(LabOptions(gpus=("b580", "b580"), values={"policy": {"maxUnavailable": 2}}), print)
-            lab.push_image("xpu-smi", recovery.XPU_SMI_IMAGE)
-            lab.push_image("firmware", firmware.content_image(FILES))
-            slow_copy = {"/usr/bin/cp": "#!/bin/sh\ntrap 'exit 1' TERM\nsleep 600 & wait\n"}
-            lab.push_image("slow-firmware", firmware.content_image(FILES) | slow_copy)
-            yield lab
-        finally:
-            lab.down()
+    with running_lab(
+        LabOptions(gpus=("b580", "b580"), values={"policy": {"maxUnavailable": 2}}, simulated=False)
+    ) as lab:
+        lab.push_image("xpu-smi", recovery.XPU_SMI_IMAGE)
+        lab.push_image("firmware", firmware.content_image(FILES))
+        slow_copy = {"/usr/bin/cp": "#!/bin/sh\ntrap 'exit 1' TERM\nsleep 600 & wait\n"}
+        lab.push_image("slow-firmware", firmware.content_image(FILES) | slow_copy)
+        yield lab
 
 
 class Rig:

@@ -1,9 +1,6 @@
 """Whole repairs, from the chart, with real kubelets. Only the hardware is a stand-in."""
 
 import asyncio
-import os
-import tempfile
-from pathlib import Path
 
 import pytest
 
@@ -17,10 +14,10 @@ from gpufleet.api.repair import GPURepair
 from gpufleet.api.resource import ResourceClaim, ResourceSlice
 from gpufleet.kube.client import Client, path_of
 from gpufleet.lab.hardware import recovery
-from gpufleet.lab.lab import Lab, LabOptions
+from gpufleet.lab.lab import LabOptions
 from gpufleet.lab.release import NAMESPACE
 from tests.repair.builders import EVERYTHING
-from tests.support import eventually, unique
+from tests.support import eventually, running_lab, unique
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 
@@ -32,17 +29,10 @@ PATIENCE = 150
 @pytest.fixture(scope="module")
 def lab():
     """One node, so the operator runs on the node that it reboots."""
-    if os.geteuid() != 0:
-        pytest.skip("real nodes need root")
-    with tempfile.TemporaryDirectory(prefix="gf") as directory:
-        lab = Lab(Path(directory) / "lab")
-        try:
-            lab.up(LabOptions(nodes=1, gpus=MODELS, values={"policy": {"mode": "Enforce"}}), print)
-            lab.push_image("xpu-smi", recovery.XPU_SMI_IMAGE)
-            lab.push_image("firmware", {"/fwupdate/gpu.bin": "firmware"})
-            yield lab
-        finally:
-            lab.down()
+    with running_lab(LabOptions(nodes=1, gpus=MODELS, values={"policy": {"mode": "Enforce"}}, simulated=False)) as lab:
+        lab.push_image("xpu-smi", recovery.XPU_SMI_IMAGE)
+        lab.push_image("firmware", {"/fwupdate/gpu.bin": "firmware"})
+        yield lab
 
 
 class Rig:

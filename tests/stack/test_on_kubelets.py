@@ -2,9 +2,6 @@
 
 import asyncio
 import contextlib
-import os
-import tempfile
-from pathlib import Path
 
 import pytest
 
@@ -17,11 +14,11 @@ from gpufleet.kube.client import Client, path_of
 from gpufleet.kube.informer import Informer
 from gpufleet.lab import operands
 from gpufleet.lab.hardware.standins.nvidia_driver import remove_host_driver
-from gpufleet.lab.lab import Lab, LabOptions
+from gpufleet.lab.lab import LabOptions
 from gpufleet.lab.release import NAMESPACE
 from tests.holds.rig import MERGE
 from tests.stack.rig import reason
-from tests.support import eventually, unique
+from tests.support import eventually, running_lab, unique
 
 pytestmark = pytest.mark.slow
 
@@ -32,19 +29,12 @@ PATIENCE = 240
 
 @pytest.fixture(scope="module")
 def lab():
-    if os.geteuid() != 0:
-        pytest.skip("real nodes need root")
-    with tempfile.TemporaryDirectory(prefix="gf") as directory:
-        lab = Lab(Path(directory) / "lab")
-        try:
-            values = {"policy": {"maxUnavailable": 1}, "node": {"pollSeconds": 2}}
-            lab.up(LabOptions(nodes=2, gpus=("h100", "h100"), values=values), print)
-            operands.push_operands(lab)
-            for version in (OLD, NEW):
-                operands.push_driver(lab, version)
-            yield lab
-        finally:
-            lab.down()
+    values = {"policy": {"maxUnavailable": 1}, "node": {"pollSeconds": 2}}
+    with running_lab(LabOptions(nodes=2, gpus=("h100", "h100"), values=values, simulated=False)) as lab:
+        operands.push_operands(lab)
+        for version in (OLD, NEW):
+            operands.push_driver(lab, version)
+        yield lab
 
 
 class Cluster:

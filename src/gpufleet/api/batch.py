@@ -1,4 +1,4 @@
-"""Jobs, and as much of their pods as tells how they ended."""
+"""Jobs, their pods, and the states of a container."""
 
 from msgspec import field
 
@@ -10,16 +10,24 @@ class Waiting(Model):
     message: str = ""
 
 
+class Running(Model):
+    started_at: Time | None = None
+
+
 class Terminated(Model):
     exit_code: int
     reason: str = ""
     message: str = ""
     finished_at: Time | None = None
+    started_at: Time | None = None
 
 
 class ContainerState(Model):
+    """At most one is set. None at all means that nothing is known."""
+
     waiting: Waiting | None = None
     terminated: Terminated | None = None
+    running: Running | None = None
 
 
 class ContainerStatus(Model):

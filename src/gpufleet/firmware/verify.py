@@ -3,22 +3,13 @@
 from collections.abc import Set
 from functools import partial
 
-from msgspec import Raw
-
+from gpufleet.api.config import Secret
 from gpufleet.api.errors import FleetError
 from gpufleet.api.firmware import GPUFirmwareUpdateSpec
-from gpufleet.api.meta import Kind, Object
 from gpufleet.firmware.script import CONTENT_DIRECTORY, INTEL_SCRIPT
 from gpufleet.kube.client import Client
 from gpufleet.oci.verify import WantedFile
 from gpufleet.rollout.images import ImageChecker
-
-
-class _Secret(Object, kw_only=True):
-    """Only its keys are looked at."""
-
-    KIND = Kind("v1", "Secret", "secrets")
-    data: dict[str, Raw] = {}
 
 
 async def pinned_images(checker: ImageChecker, spec: GPUFirmwareUpdateSpec, architectures: Set[str]) -> tuple[str, str]:
@@ -35,6 +26,6 @@ async def pinned_images(checker: ImageChecker, spec: GPUFirmwareUpdateSpec, arch
 
 
 async def check_credentials(client: Client, namespace: str, name: str) -> None:
-    secret = await client.get(_Secret, name, namespace)
+    secret = await client.get(Secret, name, namespace)
     if not (secret and {"username", "password"} <= secret.data.keys()):
         raise FleetError(f"there is no Secret {namespace}/{name} with the keys username and password")

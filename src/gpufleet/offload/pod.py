@@ -1,66 +1,13 @@
-"""The fields of Pods, ConfigMaps and Secrets that the two ends read. A pod travels whole: never send one of these."""
+"""The fields of a Pod that the two ends read. A pod travels whole: never send one of these."""
 
-import re
-from collections.abc import Mapping
-from decimal import Decimal
 from typing import Any
 
 from msgspec import field
 
-from gpufleet.api.errors import InputError
-from gpufleet.api.meta import Kind, Model, Object, Time
+from gpufleet.api.batch import ContainerState
+from gpufleet.api.meta import Kind, Model, Object
 
 DEFAULT_MODE = 0o644
-
-_QUANTITY = re.compile(r"\+?(\d{1,30}\.?\d{0,30}|\.\d{1,30})(?:[eE]([+-]?\d{1,2})|([KMGTPE]i|[numkMGTPE]))?")
-_FACTORS = {
-    **{f"{prefix}i": Decimal(1024) ** power for power, prefix in enumerate("KMGTPE", 1)},
-    **{prefix: Decimal(1000) ** power for power, prefix in enumerate("num kMGTPE", -3)},
-}
-_REFERENCE = re.compile(r"\$(?:\$|\(([^)]*)(\))?)")
-
-
-def quantity(text: str) -> Decimal:
-    """The value of a Kubernetes quantity such as `500m` or `2Gi`."""
-    if not (match := _QUANTITY.fullmatch(text)):
-        raise InputError(f"{text!r} is not a quantity such as 4, 500m or 16Gi")
-    number, exponent, suffix = match.groups()
-    return Decimal(number).scaleb(int(exponent or 0)) * _FACTORS.get(suffix, 1)
-
-
-def expand(text: str, variables: Mapping[str, str]) -> str:
-    """Replaces `$(NAME)` as the kubelet does: an unknown name stays as it is, and `$$` gives one `$`."""
-
-    def replacement(match: re.Match[str]) -> str:
-        if match[1] is None:
-            return "$"
-        return variables.get(match[1], match[0]) if match[2] else "$(" + match[1].replace("$$", "$")
-
-    return _REFERENCE.sub(replacement, text)
-
-
-def referenced(text: str) -> list[str]:
-    """The names that `expand` looks up."""
-    return [match[1] for match in _REFERENCE.finditer(text) if match[2]]
-
-
-class ConfigMap(Object, kw_only=True):
-    KIND = Kind("v1", "ConfigMap", "configmaps")
-    data: dict[str, str] = {}
-    binary_data: dict[str, bytes] = {}
-
-    @property
-    def files(self) -> dict[str, bytes]:
-        return {key: value.encode() for key, value in self.data.items()} | self.binary_data
-
-
-class Secret(Object, kw_only=True):
-    KIND = Kind("v1", "Secret", "secrets")
-    data: dict[str, bytes] = {}
-
-    @property
-    def files(self) -> dict[str, bytes]:
-        return self.data
 
 
 class FieldRef(Model):
@@ -291,31 +238,6 @@ class PodSpec(Model):
 class Pod(Object, kw_only=True):
     KIND = Kind("v1", "Pod", "pods")
     spec: PodSpec = field(default_factory=PodSpec)
-
-
-class Waiting(Model):
-    reason: str = ""
-    message: str = ""
-
-
-class Running(Model):
-    started_at: Time | None = None
-
-
-class Terminated(Model):
-    exit_code: int
-    reason: str = ""
-    message: str = ""
-    started_at: Time | None = None
-    finished_at: Time | None = None
-
-
-class ContainerState(Model):
-    """At most one is set. None at all means that nothing is known."""
-
-    waiting: Waiting | None = None
-    running: Running | None = None
-    terminated: Terminated | None = None
 
 
 class ContainerStatus(Model):

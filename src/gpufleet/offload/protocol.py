@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct, field
 
+from gpufleet.api.config import ConfigMap, Secret
 from gpufleet.api.errors import InputError
 from gpufleet.api.meta import Model, Time
 from gpufleet.api.names import GROUP
-from gpufleet.offload.pod import ConfigMap, ContainerStatus, Pod, Secret
+from gpufleet.offload.pod import ContainerStatus, Pod
 
 T = TypeVar("T")
 
@@ -61,14 +62,6 @@ class ContainerData(Struct, rename="camel"):
     secrets: tuple[Secret, ...] = ()
     projected: tuple[ConfigMap, ...] = field(default=(), name="projectedvolumemaps")
     empty_dirs: tuple[str, ...] = ()
-
-
-class PluginCreateRequest(Struct, rename="camel"):
-    """POST /create, from interLink's API server. In 2024 it came in an array of one."""
-
-    pod: Pod
-    containers: tuple[ContainerData, ...] = field(default=(), name="container")
-    job_script: str = ""
 
 
 class Created(Struct):

@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterable, Sequence
 from functools import partial
 
+from gpufleet.api.config import ConfigMap, Secret
 from gpufleet.api.errors import InputError
 from gpufleet.api.images import Reference, RegistryAccess
-from gpufleet.api.meta import Kind, Object
 from gpufleet.kube.client import Client
 from gpufleet.oci.credentials import Login, stored_logins
 from gpufleet.oci.errors import Unauthorised, Unreachable
@@ -21,16 +21,6 @@ DEADLINE_SECONDS = 1800
 REMEMBER_SECONDS = 60
 REMEMBER_FAILURE_SECONDS = 5
 _PUBLIC = RegistryAccess()
-
-
-class _Secret(Object, kw_only=True):
-    KIND = Kind("v1", "Secret", "secrets")
-    data: dict[str, bytes] = {}
-
-
-class _ConfigMap(Object, kw_only=True):
-    KIND = Kind("v1", "ConfigMap", "configmaps")
-    data: dict[str, str] = {}
 
 
 class ImageChecker:
@@ -94,7 +84,7 @@ class ImageChecker:
         """Also the Secrets that are absent. Like the kubelet, it goes on without them."""
         logins, absent = [], []
         for name in secrets:
-            secret = await self._client.get(_Secret, name, self._namespace)
+            secret = await self._client.get(Secret, name, self._namespace)
             data = secret.data if secret else {}
             if config := data.get(".dockerconfigjson") or (
                 ".dockercfg" in data and b'{"auths":' + data[".dockercfg"] + b"}"
@@ -107,7 +97,7 @@ class ImageChecker:
     async def _ca(self, access: RegistryAccess) -> bytes:
         if not access.ca_config_map:
             return b""
-        found = await self._client.get(_ConfigMap, access.ca_config_map, self._namespace)
+        found = await self._client.get(ConfigMap, access.ca_config_map, self._namespace)
         if not (found and found.data.get("ca.crt")):
             raise Unreachable(f"there is no ConfigMap {self._namespace}/{access.ca_config_map} with the key ca.crt")
         return found.data["ca.crt"].encode()

@@ -1,12 +1,13 @@
 import msgspec
 import pytest
 
+from gpufleet.api.config import ConfigMap, Secret
 from gpufleet.api.errors import InputError
 from gpufleet.offload.kubelet.config import Config
 from gpufleet.offload.kubelet.request import check_supported, create_request, objects_needed
 from gpufleet.offload.kubelet.sources import Missing, Sources
-from gpufleet.offload.pod import ConfigMap, Secret, expand
 from gpufleet.offload.protocol import CreateRequest, decode
+from gpufleet.offload.variables import expand
 from tests.offload.kubelet.pods import bound_pod
 
 CONFIG = Config("http://site")

@@ -9,11 +9,12 @@ from gpufleet.api.workload import Form, WorkloadType
 from gpufleet.dispatch.agent import storage, tenant
 from gpufleet.dispatch.agent.credentials import references, registry_secrets, variables_secret
 from gpufleet.dispatch.agent.launch import Launch
-from gpufleet.dispatch.agent.offers import GPU_DRIVERS, quantity
+from gpufleet.dispatch.agent.offers import GPU_DRIVERS
 from gpufleet.dispatch.agent.placement import Placer, pod_gpus
 from gpufleet.dispatch.agent.pods import init_container, utils_pod
 from gpufleet.dispatch.agent.writes import manifest
 from gpufleet.dispatch.protocol import InstanceType
+from gpufleet.kube.quantity import amount_of
 
 
 @dataclass
@@ -120,11 +121,11 @@ def _limits(placer: Placer, size: InstanceType | None, *, cached: bool) -> list[
         hard[f"requests.{route.resource}"] = gpus
     for volume in filter(None, (charts.shared_storage, charts.persistent_storage)):
         key = f"{volume.class_name}.storageclass.storage.k8s.io/requests.storage"
-        hard[key] = hard.get(key, 0) + int(quantity(volume.size))
+        hard[key] = hard.get(key, 0) + int(amount_of(volume.size))
     if not (charts.shared_storage or charts.persistent_storage or cached):
         hard["persistentvolumeclaims"] = 0
     shares = {"cpu": size.cpu or size.cpu_cores, "memory": size.system_memory} if size else {}
-    hard |= {f"requests.{name}": amount for name, amount in shares.items() if quantity(amount)}
+    hard |= {f"requests.{name}": amount for name, amount in shares.items() if amount_of(amount)}
     # A quota on requests refuses every container that states none.
     defaults = [{"type": "Container", "defaultRequest": {"cpu": "1m", "memory": "1Mi"}}]
     return [

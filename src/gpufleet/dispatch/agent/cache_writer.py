@@ -10,12 +10,13 @@ from gpufleet.api.workload import WorkloadRequest
 from gpufleet.dispatch.agent.credentials import pull_secrets, references
 from gpufleet.dispatch.agent.labels import AGENT, TENANT
 from gpufleet.dispatch.agent.launch import VISIBLE_DEVICES, Launch
-from gpufleet.dispatch.agent.offers import quantity, tolerations
+from gpufleet.dispatch.agent.offers import tolerations
 from gpufleet.dispatch.agent.placement import keep_tenants_apart
 from gpufleet.dispatch.agent.settings import Settings
 from gpufleet.dispatch.agent.storage import MODEL_MOUNTS, MODEL_VOLUME
 from gpufleet.dispatch.agent.writes import manifest
 from gpufleet.dispatch.messages import from_base64
+from gpufleet.kube.quantity import amount_of
 
 MIN_BYTES = 1 << 30
 
@@ -67,7 +68,7 @@ def _from_artifacts(request: WorkloadRequest, launch: Launch) -> Writer:
         }
         logins.append(manifest("v1", "Secret", f"worker-{name}-regcred-{len(logins)}", type=secret["type"], data=data))
     kept = {key: container[key] for key in ("image", "command", "args") if key in container}
-    return Writer(name, int(quantity(claim["spec"]["resources"]["requests"]["storage"])), kept, variables, logins)
+    return Writer(name, int(amount_of(claim["spec"]["resources"]["requests"]["storage"])), kept, variables, logins)
 
 
 def writer_objects(writer: Writer, request: WorkloadRequest, settings: Settings) -> list[Manifest]:

@@ -10,13 +10,14 @@ import aiohttp
 import msgspec
 import structlog
 
+from gpufleet.api.config import ConfigMap
 from gpufleet.api.errors import FleetError
 from gpufleet.api.meta import Manifest, Model, Time
 from gpufleet.api.names import digest
 from gpufleet.api.workload import WorkloadRequest, WorkloadType
 from gpufleet.dispatch.agent.caches import Caches
 from gpufleet.dispatch.agent.labels import REQUEST
-from gpufleet.dispatch.agent.objects import ConfigMap, InstancePod
+from gpufleet.dispatch.agent.objects import InstancePod
 from gpufleet.dispatch.agent.settings import Checkpoints as Options
 from gpufleet.dispatch.agent.sign_in import reaching
 from gpufleet.dispatch.agent.writes import manifest, with_metadata

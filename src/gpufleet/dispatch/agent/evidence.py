@@ -2,10 +2,11 @@
 
 import contextlib
 
+from gpufleet.api.config import Secret
 from gpufleet.api.workload import Form, WorkloadRequest
 from gpufleet.dispatch.agent import causes
 from gpufleet.dispatch.agent.causes import Ending
-from gpufleet.dispatch.agent.objects import InstancePod, Secret, VolumeClaim
+from gpufleet.dispatch.agent.objects import InstancePod, VolumeClaim
 from gpufleet.dispatch.agent.storage import READ_ONLY_PREFIX, SHARED_CLAIM
 from gpufleet.dispatch.protocol import NO_CAPACITY
 from gpufleet.kube.client import ApiError, Client, path_of

@@ -10,12 +10,13 @@ from gpufleet.dispatch.agent import metrics
 from gpufleet.dispatch.agent.instance_types import gpus_to_register
 from gpufleet.dispatch.agent.labels import AGENT, INSTANCE_TYPE
 from gpufleet.dispatch.agent.objects import Cards, OtherPod, Slice
-from gpufleet.dispatch.agent.offers import Offer, offers_of, quantity
+from gpufleet.dispatch.agent.offers import Offer, offers_of
 from gpufleet.dispatch.agent.settings import Settings
 from gpufleet.dispatch.protocol import GPU
 from gpufleet.kube.controller import Controller
 from gpufleet.kube.informer import Informer
 from gpufleet.kube.process import Process
+from gpufleet.kube.quantity import amount_of
 
 
 class Inventory:
@@ -105,7 +106,7 @@ class Inventory:
         taken = 0.0
         for spec in (pod.spec for pod in self._pods[offer.node] if pod.spec):
             main, init = (
-                [quantity(each.resources.limits.get(offer.route.resource)) for each in containers]
+                [amount_of(each.resources.limits.get(offer.route.resource)) for each in containers]
                 for containers in (spec.containers, spec.init_containers)
             )
             taken += max([sum(main), *init])

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from enum import StrEnum
 
-from gpufleet.dispatch.agent.objects import ConfigMap
+from gpufleet.api.config import ConfigMap
 from gpufleet.dispatch.agent.writes import manifest, with_metadata
 from gpufleet.kube.client import Client
 

@@ -10,6 +10,7 @@ from datetime import datetime
 import structlog
 
 from gpufleet.api.batch import Job
+from gpufleet.api.config import Secret
 from gpufleet.api.errors import FleetError
 from gpufleet.api.meta import Manifest, Object, is_true
 from gpufleet.api.names import GROUP, digest
@@ -19,7 +20,7 @@ from gpufleet.dispatch.agent.cache_writer import MIN_BYTES, writer_for, writer_o
 from gpufleet.dispatch.agent.caches import Caches
 from gpufleet.dispatch.agent.labels import AGENT
 from gpufleet.dispatch.agent.launch import Launch
-from gpufleet.dispatch.agent.objects import Namespace, PersistentVolume, Secret, VolumeAttachment, VolumeClaim
+from gpufleet.dispatch.agent.objects import Namespace, PersistentVolume, VolumeAttachment, VolumeClaim
 from gpufleet.dispatch.agent.settings import Settings
 from gpufleet.dispatch.agent.writes import create_once, manifest, with_metadata
 from gpufleet.kube.client import ApiError

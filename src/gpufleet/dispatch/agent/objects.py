@@ -4,28 +4,12 @@ from typing import Any
 
 from msgspec import field
 
-from gpufleet.api.batch import Waiting
+from gpufleet.api.batch import ContainerState
 from gpufleet.api.core import Container, Pod
 from gpufleet.api.gpunode import GPUNode
 from gpufleet.api.health import Health
 from gpufleet.api.meta import Condition, Kind, Metadata, Model, Object, Time, is_true
 from gpufleet.api.resource import Attribute, Capacity, Pool, ResourceSlice, Taint
-
-
-class Running(Model):
-    started_at: Time | None = None
-
-
-class Terminated(Model):
-    exit_code: int
-    reason: str = ""
-    started_at: Time | None = None
-
-
-class ContainerState(Model):
-    waiting: Waiting | None = None
-    running: Running | None = None
-    terminated: Terminated | None = None
 
 
 class ContainerStatus(Model):
@@ -140,17 +124,6 @@ class Cards(Object, kw_only=True):
 
 class Namespace(Object, kw_only=True):
     KIND = Kind("v1", "Namespace", "namespaces")
-
-
-class Secret(Object, kw_only=True):
-    KIND = Kind("v1", "Secret", "secrets")
-    type: str = "Opaque"
-    data: dict[str, bytes] = {}
-
-
-class ConfigMap(Object, kw_only=True):
-    KIND = Kind("v1", "ConfigMap", "configmaps")
-    data: dict[str, str] = {}
 
 
 class NetworkPolicy(Object, kw_only=True):

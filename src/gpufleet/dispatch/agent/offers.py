@@ -16,6 +16,7 @@ from gpufleet.api.resource import Taint, Toleration
 from gpufleet.dispatch.agent.labels import INSTANCE_TYPE, label_value
 from gpufleet.dispatch.agent.objects import Card, Slice, SliceDevice
 from gpufleet.dispatch.agent.settings import Settings
+from gpufleet.kube.quantity import amount_of
 
 GPU_DRIVERS = VENDOR_DRIVERS | {DRIVER}
 GPU_TAINTS = ("nvidia.com/gpu", "amd.com/gpu")
@@ -24,7 +25,6 @@ PASSTHROUGH = "nvidia.com/pgpu"
 
 _BRANDS = {"NVIDIA", "GEFORCE", "TESLA", "QUADRO", "AMD", "INSTINCT", "RADEON", "INTEL", "ARC", "DATA", "CENTER", "GPU"}
 _FAMILIES = {"RTX", "GTX", "RX", "PRO", "FLEX", "MAX"}
-_QUANTITY = re.compile(r"(\d+(?:\.\d+)?(?:[eE]\d+)?)(m|[kMGTPE]|[KMGTPE]i)?")
 
 
 class Route(NamedTuple):
@@ -62,16 +62,6 @@ class _Found(NamedTuple):
     memory: int
     driver_version: str
     devices: tuple[str, ...] = ()
-
-
-def quantity(text: object) -> float:
-    """A Kubernetes quantity, or 0."""
-    found = _QUANTITY.fullmatch(str(text))
-    if not found:
-        return 0
-    unit = found[2] or ""
-    power = "KMGTPE".index(unit[0].upper()) + 1 if unit not in ("", "m") else 0
-    return float(float(found[1]) * (0.001 if unit == "m" else (1024 if unit.endswith("i") else 1000) ** power))
 
 
 def gpu_name(product: str) -> str:
@@ -128,9 +118,9 @@ def offers_of(node: Node, slices: Iterable[Slice], cards: Sequence[Card], settin
                 devices=each.devices,
                 gpu_memory=each.memory,
                 driver_version=each.driver_version,
-                cpu=quantity(allocatable.get("cpu")) / gpus,
-                memory=quantity(allocatable.get("memory")) / gpus,
-                storage=quantity(allocatable.get("ephemeral-storage")) / gpus,
+                cpu=amount_of(allocatable.get("cpu")) / gpus,
+                memory=amount_of(allocatable.get("memory")) / gpus,
+                storage=amount_of(allocatable.get("ephemeral-storage")) / gpus,
                 architecture=node.status.node_info.architecture,
             )
         )
@@ -151,7 +141,7 @@ def _from_slices(slices: Iterable[Slice]) -> Iterator[_Found]:
     for route, devices in groups.items():
         healthy = tuple(key for key, each in devices.items() if all(taint.effect == "None" for taint in each.taints))
         sample = next(iter(devices.values()))
-        memory = int(quantity(sample.capacity["memory"].value)) if sample.capacity else 0
+        memory = int(amount_of(sample.capacity["memory"].value)) if sample.capacity else 0
         version = sample.text("driverVersionText") or sample.text("driverVersion")
         yield _Found(route.product, route, len(devices), len(healthy), memory, version, healthy)
 
@@ -159,8 +149,8 @@ def _from_slices(slices: Iterable[Slice]) -> Iterator[_Found]:
 def _from_plugins(node: Node, cards: Sequence[Card]) -> Iterator[_Found]:
     labels, status = node.metadata.labels, node.status
     for resource in filter(is_gpu, status.capacity | status.allocatable):
-        healthy = int(quantity(status.allocatable.get(resource)))
-        total = max(healthy, int(quantity(status.capacity.get(resource))))
+        healthy = int(amount_of(status.allocatable.get(resource)))
+        total = max(healthy, int(amount_of(status.capacity.get(resource))))
         if not total:
             continue
         domain = resource.partition("/")[0]
@@ -174,7 +164,7 @@ def _from_plugins(node: Node, cards: Sequence[Card]) -> Iterator[_Found]:
         if "/mig-" in resource and "-MIG-" not in product:
             product += f"-MIG-{resource.partition('/mig-')[2]}"
         mebibytes = labels.get(f"{resource}.memory") or labels.get(f"{domain}/gpu.memory")
-        memory = int(quantity(mebibytes)) << 20 or (own[0].memory_bytes if own else 0)
+        memory = int(amount_of(mebibytes)) << 20 or (own[0].memory_bytes if own else 0)
         parts = (labels.get(f"{domain}/cuda.driver.{part}") for part in ("major", "minor", "rev"))
         version = ".".join(filter(None, parts)) or (own[0].driver_version if own else "")
         yield _Found(product, Route(resource), total, healthy, memory, version)

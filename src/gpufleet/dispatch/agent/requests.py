@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
+from gpufleet.api.config import Secret
 from gpufleet.api.meta import Object, condition
 from gpufleet.api.workload import Form, InstanceState, RequestPhase, WorkloadRequest, WorkloadType
 from gpufleet.dispatch import protocol
@@ -14,7 +15,6 @@ from gpufleet.dispatch.agent.following import Follower
 from gpufleet.dispatch.agent.hub import Hub
 from gpufleet.dispatch.agent.inbox import Inbox
 from gpufleet.dispatch.agent.labels import FINALIZER, REQUEST, request_of
-from gpufleet.dispatch.agent.objects import Secret
 from gpufleet.dispatch.agent.settings import Settings
 from gpufleet.dispatch.agent.writes import all_of
 from gpufleet.dispatch.messages import instance_ids

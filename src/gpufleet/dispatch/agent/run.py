@@ -7,6 +7,7 @@ import aiohttp
 import structlog
 
 from gpufleet import __version__
+from gpufleet.api.config import ConfigMap
 from gpufleet.dispatch import protocol
 from gpufleet.dispatch.agent import metrics, validator
 from gpufleet.dispatch.agent.caches import Caches
@@ -22,7 +23,6 @@ from gpufleet.dispatch.agent.journal import Journal, count_crashes
 from gpufleet.dispatch.agent.launching import Launcher
 from gpufleet.dispatch.agent.mode import MODE_CONFIG_MAP
 from gpufleet.dispatch.agent.model_cache import ModelCaches
-from gpufleet.dispatch.agent.objects import ConfigMap
 from gpufleet.dispatch.agent.presence import Presence
 from gpufleet.dispatch.agent.queues import Queues
 from gpufleet.dispatch.agent.requests import Requests

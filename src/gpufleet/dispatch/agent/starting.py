@@ -5,6 +5,7 @@ from http import HTTPStatus
 
 import structlog
 
+from gpufleet.api.config import Secret
 from gpufleet.api.errors import FleetError, InputError
 from gpufleet.api.meta import condition
 from gpufleet.api.workload import Instance, InstanceState, RequestPhase, WorkloadRequest
@@ -16,7 +17,6 @@ from gpufleet.dispatch.agent.hub import Hub, HubError
 from gpufleet.dispatch.agent.inbox import Inbox
 from gpufleet.dispatch.agent.launch import Launch, read_launch
 from gpufleet.dispatch.agent.launching import Launcher
-from gpufleet.dispatch.agent.objects import Secret
 from gpufleet.dispatch.agent.requests import remove_secrets
 from gpufleet.dispatch.agent.settings import Settings
 from gpufleet.dispatch.agent.writes import all_of

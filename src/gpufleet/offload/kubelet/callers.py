@@ -8,11 +8,11 @@ import msgspec
 import structlog
 from aiohttp import web
 
+from gpufleet.api.config import ConfigMap
 from gpufleet.api.errors import FleetError, InputError
 from gpufleet.api.meta import Manifest
 from gpufleet.kube.client import Client
 from gpufleet.offload.kubelet.settings import Settings
-from gpufleet.offload.pod import ConfigMap
 
 REMEMBER_SECONDS = 10
 MAX_REMEMBERED = 1000

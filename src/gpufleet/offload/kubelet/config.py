@@ -10,7 +10,7 @@ from yarl import URL
 from gpufleet.api.documents import convert_strictly, parse_documents
 from gpufleet.api.errors import InputError
 from gpufleet.api.meta import Manifest
-from gpufleet.offload.pod import quantity
+from gpufleet.kube.quantity import quantity
 
 MAX_BYTES = 1 << 20
 _NAME = r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?"

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 
+from gpufleet.api.config import ConfigMap, Secret
 from gpufleet.api.errors import InputError
 from gpufleet.api.meta import Manifest
 from gpufleet.offload.kubelet.config import Config
 from gpufleet.offload.kubelet.sources import Holder, Sources
-from gpufleet.offload.pod import ConfigMap, Container, KeyRef, Secret, ValueFrom, expand, referenced
+from gpufleet.offload.pod import Container, KeyRef, ValueFrom
+from gpufleet.offload.variables import expand, referenced
 
 
 class _Metered(Mapping[str, str]):

@@ -7,13 +7,14 @@ from http import HTTPStatus
 
 import msgspec
 
+from gpufleet.api.config import ConfigMap
 from gpufleet.api.meta import Kind, Manifest
 from gpufleet.kube.client import ApiError, Client, path_of
 from gpufleet.offload.kubelet import request
 from gpufleet.offload.kubelet.objects import BoundPod
 from gpufleet.offload.kubelet.settings import Settings
 from gpufleet.offload.kubelet.sources import Holder, Missing, Sources
-from gpufleet.offload.pod import ConfigMap, TokenProjection
+from gpufleet.offload.pod import TokenProjection
 
 MAX_TOKEN_SECONDS = 24 * 3600
 # Kubernetes asks for this in every pod's automatic volume, and the API server answers it with a token for a year.

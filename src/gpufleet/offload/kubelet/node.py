@@ -5,8 +5,8 @@ from contextlib import suppress
 from gpufleet.api.core import NodeTaint
 from gpufleet.api.errors import InputError
 from gpufleet.api.meta import Condition, condition
+from gpufleet.kube.quantity import quantity
 from gpufleet.offload.kubelet.config import Config, check_amount, is_label
-from gpufleet.offload.pod import quantity
 from gpufleet.offload.protocol import Capacity, Ping
 
 TYPE_LABEL = "virtual-node.interlink/type"

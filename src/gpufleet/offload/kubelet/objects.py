@@ -7,9 +7,10 @@ from functools import lru_cache
 import msgspec
 from msgspec import field
 
+from gpufleet.api.batch import ContainerState
 from gpufleet.api.meta import Condition, Kind, Manifest, Model, Object, Time
 from gpufleet.api.names import GROUP
-from gpufleet.offload.pod import ContainerState, PodSpec
+from gpufleet.offload.pod import PodSpec
 
 JOB_ANNOTATION = "JobID"
 # "UID TIME", written before a create that must not be repeated. The UID tells it from one in a copied manifest.

@@ -17,11 +17,11 @@ from gpufleet.api.names import GROUP
 from gpufleet.kube.client import ApiError, path_of
 from gpufleet.kube.controller import Controller, now
 from gpufleet.kube.process import Process
+from gpufleet.kube.quantity import quantity
 from gpufleet.offload.kubelet import node as rules
 from gpufleet.offload.kubelet.contact import Contact
 from gpufleet.offload.kubelet.pods import STRATEGIC
 from gpufleet.offload.kubelet.settings import Settings
-from gpufleet.offload.pod import quantity
 
 PING_ANNOTATION = "interlink.virtual-kubelet.io/ping-response"
 # The list of taints is shared with others, so this records which of them to take off again.

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 
+from gpufleet.api.config import ConfigMap, Secret
 from gpufleet.api.errors import InputError
 from gpufleet.api.meta import Manifest
 from gpufleet.offload.kubelet import environment
 from gpufleet.offload.kubelet.config import Config
 from gpufleet.offload.kubelet.objects import BoundPod
 from gpufleet.offload.kubelet.sources import Holder, Sources
-from gpufleet.offload.pod import ConfigMap, Container, Files, Projected, Projection, Secret, TokenProjection, Volume
+from gpufleet.offload.pod import Container, Files, Projected, Projection, TokenProjection, Volume
 from gpufleet.offload.protocol import OWNER_ANNOTATION
 
 _AUTOMATIC_VOLUME = "kube-api-access-"

@@ -6,10 +6,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from gpufleet.api.config import ConfigMap, Secret
 from gpufleet.api.errors import FleetError, InputError
+from gpufleet.kube.quantity import quantity
 from gpufleet.offload.kubelet.objects import BoundPod
 from gpufleet.offload.kubelet.status import pod_ip
-from gpufleet.offload.pod import ConfigMap, Container, ResourceFieldRef, Secret, TokenProjection, quantity
+from gpufleet.offload.pod import Container, ResourceFieldRef, TokenProjection
 
 MAX_POD_BYTES = 16 << 20
 Holder = type[ConfigMap] | type[Secret]

@@ -7,10 +7,11 @@ from ipaddress import ip_address
 
 from msgspec.structs import replace
 
+from gpufleet.api.batch import ContainerState, Running, Terminated, Waiting
 from gpufleet.api.meta import Condition, condition, is_true, stamp_conditions
 from gpufleet.offload import pod as wire
 from gpufleet.offload.kubelet.objects import POD_IP_ANNOTATION, BoundPod, ContainerStatus, Status
-from gpufleet.offload.pod import Container, ContainerState, Running, Terminated, Waiting
+from gpufleet.offload.pod import Container
 from gpufleet.offload.protocol import PodStatus
 
 MAX_MESSAGE = 2048
@@ -55,7 +56,7 @@ def ended(pod: BoundPod, reason: str, message: str, now: datetime) -> Status:
     for container in pod.spec.all_containers:
         old = before.get(container.name, _UNKNOWN)
         started = old.running.started_at if old.running else None
-        end = Terminated(KILLED if started else 1, reason, message[:MAX_MESSAGE], started, now)
+        end = Terminated(KILLED if started else 1, reason, message[:MAX_MESSAGE], started_at=started, finished_at=now)
         states[container.name] = old if old.terminated else ContainerState(terminated=end)
     return _assemble(pod, states, {}, reason, message, now)
 
@@ -110,8 +111,8 @@ def _tidied(new: ContainerState, old: ContainerState, idle: Waiting, now: dateti
     started = old.running.started_at if old.running else None
     if end := new.terminated:
         reason = end.reason[:MAX_MESSAGE] or ("Error" if end.exit_code else "Completed")
-        times = _stored(end.started_at) or started, _stored(end.finished_at) or now
-        return ContainerState(terminated=Terminated(end.exit_code, reason, end.message[:MAX_MESSAGE], *times))
+        times = {"started_at": _stored(end.started_at) or started, "finished_at": _stored(end.finished_at) or now}
+        return ContainerState(terminated=Terminated(end.exit_code, reason, end.message[:MAX_MESSAGE], **times))
     if new.running:
         return ContainerState(running=Running(started or _stored(new.running.started_at) or now))
     if new.waiting and new.waiting.reason:

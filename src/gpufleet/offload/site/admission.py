@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from gpufleet.api.errors import InputError
 from gpufleet.api.meta import Metadata
-from gpufleet.offload.pod import Container, Pod, expand
+from gpufleet.offload.pod import Container, Pod
 from gpufleet.offload.site.config import Config
+from gpufleet.offload.variables import expand
 
 ANNOTATIONS = "slurm-job.vk.io/"
 GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu", "intel.com/gpu")

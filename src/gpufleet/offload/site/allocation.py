@@ -6,7 +6,8 @@ import re
 from decimal import Decimal
 
 from gpufleet.api.errors import InputError
-from gpufleet.offload.pod import Container, Pod, PodSpec, Resources, quantity
+from gpufleet.kube.quantity import quantity
+from gpufleet.offload.pod import Container, Pod, PodSpec, Resources
 from gpufleet.offload.site.admission import ANNOTATIONS, GPU_RESOURCES
 from gpufleet.offload.site.config import Config, Flavor
 from gpufleet.offload.site.flags import Flags, minutes, overlay, parse_flags

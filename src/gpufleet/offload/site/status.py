@@ -2,7 +2,8 @@
 
 from datetime import UTC, datetime
 
-from gpufleet.offload.pod import ContainerState, ContainerStatus, Running, Terminated, Waiting
+from gpufleet.api.batch import ContainerState, Running, Terminated, Waiting
+from gpufleet.offload.pod import ContainerStatus
 from gpufleet.offload.protocol import PodStatus, Remarks
 from gpufleet.offload.site import states
 from gpufleet.offload.site.folder import Record
@@ -58,7 +59,8 @@ def final_status(record: Record, job_id: str, outcome: Outcome, progress: Progre
             code = 0 if succeeded else run.exit_code or outcome.exit_code or KILLED
             own_reason = "Completed" if succeeded else forced or ("Cancelled" if run.interrupted else "Error")
             message = "" if succeeded else outcome.message
-            ended = Terminated(code, own_reason, message, _time(run.started), _time(run.finished or outcome.time))
+            finished = _time(run.finished or outcome.time)
+            ended = Terminated(code, own_reason, message, started_at=_time(run.started), finished_at=finished)
             statuses[name] = ContainerStatus(name, ContainerState(terminated=ended), started=False)
             reason = reason or ("" if succeeded else own_reason)
     if outcome.state == "OUT_OF_MEMORY" and not reason and any(run.exit_code for run in progress.runs.values()):
@@ -108,7 +110,7 @@ def _starting(record: Record) -> Waiting:
 def _exited(name: str, run: Run) -> ContainerStatus:
     code = run.exit_code or (1 if run.failure else 0)  # a container that failed a probe may still leave politely
     reason = run.failure or ("Error" if code else "Completed")
-    ended = Terminated(code, reason, run.message, _time(run.started), _time(run.finished))
+    ended = Terminated(code, reason, run.message, started_at=_time(run.started), finished_at=_time(run.finished))
     return ContainerStatus(name, ContainerState(terminated=ended), started=False)
 
 
