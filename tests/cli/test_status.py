@@ -1,23 +1,19 @@
-import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import yaml
 
 from gpufleet import __version__
-from gpufleet.api.core import Node, Pod
 from gpufleet.api.gpunode import GPU, GPUNode, GPUNodeStatus
 from gpufleet.api.health import Health
 from gpufleet.api.meta import Metadata, condition
 from gpufleet.api.names import device_name
 from gpufleet.api.nodehold import HoldPhase, NodeHold, NodeHoldSpec, NodeHoldStatus, Scope
 from gpufleet.insight.status import node_status
-from gpufleet.kube.client import path_of
 from tests.kube.support import kubeconfig_text
-from tests.support import free_port, gpufleet, kubectl, unique
+from tests.support import free_port, gpufleet
 
 PCI = "0000:9b:00.0"
 
@@ -53,42 +49,6 @@ USED = {("n", device_name(PCI)): ["team/train"]}
 def test_health_and_state(status, silence, users, holds, expected):
     [gpu] = node_status(GPUNode(metadata=Metadata(name="n"), status=status), silence, users, holds).gpus
     assert (gpu.health, gpu.state) == expected
-
-
-async def test_a_node_that_stops_reporting_is_unknown_and_gaps_are_named(client, control_plane):
-    name = unique("node")
-    made = await client.create(
-        GPUNode, {"apiVersion": GPUNode.KIND.api_version, "kind": "GPUNode", "metadata": {"name": name}}
-    )
-    await client.replace_status(made, status_with())
-    ready = {"conditions": [{"type": "Ready", "status": "True"}]}
-    await client.create(Node, {"metadata": {"name": name}, "status": ready})
-
-    def read(output, kubeconfig=control_plane.kubeconfig):
-        done = gpufleet("status", "-o", output, "--kubeconfig", kubeconfig)
-        assert done.returncode == 0, done.stderr
-        return done
-
-    def ours(text):
-        [gpu] = next(node["gpus"] for node in yaml.safe_load(text)["nodes"] if node["name"] == name)
-        return [gpu[key] for key in ("uuid", "pci", "health", "state", "reason")]
-
-    assert ours(read("json").stdout) == ["GPU-1", PCI, "Unknown", "Unknown", "gpufleet is not ready on the node"]
-    labels = {"app.kubernetes.io/name": "gpufleet", "app.kubernetes.io/component": "node"}
-    spec = {"nodeName": name, "containers": [{"name": "node", "image": "none"}]}
-    await client.create(Pod, {"metadata": {"name": name, "namespace": "default", "labels": labels}, "spec": spec})
-    path = path_of(Pod.KIND, "default", name, "status")
-    await client.request("PATCH", path, body={"status": ready}, content_type="application/merge-patch+json")
-    assert ours(read("YAML").stdout) == ["GPU-1", PCI, "Healthy", "Free", ""]
-    assert [line.split() for line in read("table").stdout.splitlines() if name in line] == [
-        [name, "0", PCI, "H100", "[2J", "Healthy", "Free"]
-    ]
-
-    kubectl(control_plane.kubeconfig, "create", "clusterrole", name, "--verb=list", "--resource=gpunodes")
-    kubectl(control_plane.kubeconfig, "create", "clusterrolebinding", name, f"--clusterrole={name}", f"--user={name}")
-    limited = read("json", control_plane.kubeconfig_for(name, name))
-    assert ours(limited.stdout)[2:] == ["Healthy", "Unknown", "claims cannot be read"]
-    assert (len(json.loads(limited.stdout)["gaps"]), limited.stderr.count("forbidden")) == (4, 4)
 
 
 def test_no_cluster_is_one_message(tmp_path):

@@ -48,3 +48,8 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 def printable(text: str) -> str:
     return text if text.isprintable() else "".join(char if char.isprintable() else " " for char in text)
+
+
+def print_gaps(gaps: Iterable[object]) -> None:
+    for gap in gaps:
+        print(f"gpufleet: left out: {printable(str(gap))}", file=sys.stderr)

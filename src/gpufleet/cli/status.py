@@ -2,35 +2,108 @@
 
 import sys
 from collections import Counter
-from typing import TYPE_CHECKING
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-from gpufleet.cli.output import Context, Format, Kubeconfig, Output, print_table, printable, report
+import typer
+
+from gpufleet.cli.dispatch import HubCa, TokenFile, _client
+from gpufleet.cli.output import Context, Format, Kubeconfig, Output, print_gaps, print_table, report
 
 if TYPE_CHECKING:
+    from gpufleet.insight.capacity import Account, Capacity
+    from gpufleet.insight.elsewhere import AskHub
     from gpufleet.insight.status import FleetStatus
-
-
-def status(output: Output = Format.TABLE, kubeconfig: Kubeconfig = None, context: Context = None) -> None:
-    """Show every GPU, its health and what it is doing."""
-    import asyncio
-
-    from gpufleet.insight.status import read_status
     from gpufleet.kube.client import Client
 
-    async def read() -> "FleetStatus":
+MOST_ROWS = 50
+WATCH_SECONDS = 1
+
+OptionalHub = Annotated[str, typer.Option(envvar="GPUFLEET_HUB", help="Also count the clusters of this hub.")]
+
+
+def status(
+    every: Annotated[bool, typer.Option("--all", "-a", help="List every GPU, however large the fleet.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Print again at each change.")] = False,
+    hub: OptionalHub = "",
+    token_file: TokenFile = None,
+    hub_ca: HubCa = None,
+    output: Output = Format.TABLE,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Show the fleet's capacity, and its GPUs' health and state."""
+    import gc
+
+    if not watch:
+        # The process is short, and collecting would walk a large fleet's objects again and again.
+        gc.disable()
+    import asyncio
+
+    from gpufleet.insight.snapshot import read_status
+    from gpufleet.kube.client import Client
+
+    async def show() -> None:
+        ask_hub = hub_asker(hub, token_file, hub_ca)
         async with Client("gpufleet", kubeconfig, context) as client:
-            return await read_status(client)
+            if watch:
+                await _watch(client, ask_hub, output, every)
+            else:
+                fleet = await read_status(client, ask_hub, every_node=every or output is not Format.TABLE)
+                _print(fleet, output, every)
 
-    fleet = asyncio.run(read())
-    report(fleet, output, lambda: _print_fleet(fleet))
-    for gap in fleet.gaps:
-        print(f"gpufleet: left out: {printable(gap)}", file=sys.stderr)
+    asyncio.run(show())
+    gc.freeze()
 
 
-def _print_fleet(fleet: "FleetStatus") -> None:
+def hub_asker(url: str, token_file: Path | None, ca_file: Path | None) -> "AskHub | None":
+    """The client is made at each call, so that a missing token is a gap like any other."""
+    return (lambda: _client(url, token_file, ca_file).clusters()) if url else None
+
+
+async def _watch(client: "Client", ask_hub: "AskHub | None", output: Format, every: bool) -> None:
+    import asyncio
+
+    from gpufleet.insight.live import LiveFleet
+
+    live, shown = LiveFleet(client, ask_hub), None
+    redraw = output is Format.TABLE and sys.stdout.isatty()
+    async with live.running():
+        while True:
+            fleet = live.status()
+            sources = fleet.capacity.sources
+            facts = (fleet.nodes, fleet.gaps, [(each.name, each.gpus, each.note) for each in sources])
+            # On a terminal the ages move too.
+            ages = [_age(each.observed_at) for each in sources] if redraw else []
+            if (facts, ages) != shown:
+                if redraw:
+                    print("\x1b[H\x1b[2J", end="")
+                elif shown and output is not Format.JSON:
+                    print("---" if output is Format.YAML else "", flush=True)
+                _print(fleet, output, every)
+                shown = (facts, ages)
+            await asyncio.sleep(WATCH_SECONDS)
+
+
+def _print(fleet: "FleetStatus", output: Format, every: bool) -> None:
+    report(fleet, output, lambda: _print_fleet(fleet, every))
+    sys.stdout.flush()
+    print_gaps(fleet.gaps)
+
+
+def _print_fleet(fleet: "FleetStatus", every: bool) -> None:
+    from gpufleet.insight.snapshot import SMALL_FLEET
+
+    gpus = [(node.name, index, gpu) for node in fleet.nodes for index, gpu in enumerate(node.gpus)]
+    own = sum(each.gpus.total for each in fleet.capacity.sources if not each.name)
+    whole = every or (len(gpus) == own and len({name for name, *_ in gpus}) <= SMALL_FLEET)
+    # Faults come before holds, of which a rollout makes hundreds.
+    unwell = sorted((row for row in gpus if row[2].needs_attention), key=lambda row: row[2].health != "Unhealthy")
+    listed = gpus if whole else unwell[:MOST_ROWS]
     rows = [
         (
-            node.name,
+            name,
             index,
             gpu.pci,
             gpu.model or "-",
@@ -38,15 +111,37 @@ def _print_fleet(fleet: "FleetStatus") -> None:
             gpu.state,
             "; ".join(filter(None, [gpu.reason, *gpu.pods])),
         )
-        for node in fleet.nodes
-        for index, gpu in enumerate(node.gpus)
+        for name, index, gpu in listed
     ]
     if rows:
         print_table(("NODE", "GPU", "PCI", "MODEL", "HEALTH", "STATE", "DETAIL"), rows)
-    states = Counter(gpu.state for node in fleet.nodes for gpu in node.gpus)
-    totals = [
-        f"Nodes: {len(fleet.nodes)}",
-        f"GPUs: {len(rows)}",
-        *(f"{state}: {n}" for state, n in states.most_common()),
+    totals = f"Nodes: {fleet.node_count}, GPUs: {own}"
+    if whole:
+        print(totals, *(f"{state}: {n}" for state, n in Counter(gpu.state for *_, gpu in gpus).most_common()), sep=", ")
+    else:
+        cut = f", the first {MOST_ROWS} shown" if len(unwell) > MOST_ROWS else ""
+        print(f"{totals}, needing attention: {len(unwell)}{cut}. --all lists every GPU.")
+    print()
+    _print_capacity(fleet.capacity)
+
+
+def _print_capacity(capacity: "Capacity") -> None:
+    def parts(gpus: "Account") -> tuple[int, ...]:
+        return gpus.total, gpus.free, gpus.in_use, gpus.fenced, gpus.held, gpus.unknown
+
+    rows = [
+        (f"{each.kind}/{each.name}".removesuffix("/"), *parts(each.gpus), _age(each.observed_at), each.note)
+        for each in capacity.sources
     ]
-    print(", ".join(totals))
+    if len(rows) > 1 or not all(each.counted for each in capacity.sources):
+        rows.append(("total", *parts(capacity.gpus), "", ""))
+    notes = "NOTE" if any(each.note for each in capacity.sources) else ""
+    print_table(("SOURCE", "GPUS", "FREE", "IN USE", "FENCED", "HELD", "UNKNOWN", "AGE", notes), rows)
+
+
+def _age(time: datetime | None) -> str:
+    if time is None:
+        return "unknown"
+    seconds = max(0, int((datetime.now(UTC) - time).total_seconds()))
+    unit, size = next((each for each in (("d", 86400), ("h", 3600), ("m", 60)) if seconds >= 2 * each[1]), ("s", 1))
+    return f"{seconds // size}{unit}"

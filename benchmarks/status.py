@@ -1,0 +1,110 @@
+"""`status` and `why` against `kubectl get nodes`, each as a new process, on an inert fleet."""
+
+import argparse
+import asyncio
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from benchmarks.fleet import fleet, node_name
+from benchmarks.fleet_objects import USERS
+from benchmarks.report import Figure, print_figures
+from gpufleet.api.gpunode import GPUNode
+from gpufleet.insight.why.explain import explain
+from gpufleet.kube.client import Client
+from gpufleet.lab import programs
+
+ROUNDS = 5
+FAULTY_SHARE = 0.01
+
+
+def main(arguments: Sequence[str] = ()) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--nodes", type=int, default=5000)
+    nodes = parser.parse_args(arguments).nodes
+    with tempfile.TemporaryDirectory(prefix="gf") as directory, fleet(Path(directory), nodes) as plane:
+        print_figures(measure(plane.kubeconfig))
+
+
+def measure(kubeconfig: Path) -> list[Figure]:
+    """On a cluster that `benchmarks.fleet` has filled. One node in a hundred has a fenced GPU meanwhile."""
+    kubectl = [programs.path("kubectl"), f"--kubeconfig={kubeconfig}", f"--cache-dir={kubeconfig.parent}/discovery"]
+
+    def ours(*arguments: str) -> list[object]:
+        return [sys.executable, "-m", "gpufleet", *arguments, f"--kubeconfig={kubeconfig}"]
+
+    account = json.loads(subprocess.check_output(ours("status", "-o", "json")))
+    nodes = len(account["nodes"])
+    assert not account["gaps"] and account["capacity"]["gpus"]["inUse"] == 8 * nodes, account["capacity"]
+    faulty = [node_name(number) for number in range(0, nodes, int(1 / FAULTY_SHARE))]
+    subjects = {
+        "pod": f"pod/train-0-{faulty[-1]}",
+        "node": f"node/{faulty[-1]}",
+        "gpu": f"gpu/{account['nodes'][-1]['gpus'][0]['uuid']}",
+    }
+    commands = {
+        "kubectl": [*kubectl, "get", "nodes"],
+        "status": ours("status"),
+        "all": ours("status", "--all"),
+        "json": ours("status", "-o", "json"),
+        **{kind: ours("why", subject, f"--namespace={USERS}") for kind, subject in subjects.items()},
+    }
+    asyncio.run(_set_fault(kubeconfig, faulty, True))
+    try:
+        rounds = [{name: _seconds(command) for name, command in commands.items()} for _ in range(ROUNDS + 1)][1:]
+        reads = {kind: asyncio.run(_bytes_read(kubeconfig, subject)) for kind, subject in subjects.items()}
+    finally:
+        asyncio.run(_set_fault(kubeconfig, faulty, False))
+    seconds = {name: statistics.median(each[name] for each in rounds) for name in commands}
+    inventory = len(subprocess.check_output([*kubectl, "get", "--raw", "/apis/gpufleet.dev/v1alpha1/gpunodes"]))
+    return [
+        Figure("status_seconds", seconds["status"], seconds["kubectl"], 1),
+        Figure("status_all_seconds", seconds["all"], seconds["kubectl"], None),
+        Figure("status_json_seconds", seconds["json"], seconds["kubectl"], None),
+        *(Figure(f"why_{kind}_seconds", seconds[kind], seconds["kubectl"], None) for kind in subjects),
+        # Against the inventory alone, the smallest list of the fleet that could answer.
+        *(Figure(f"why_{kind}_kib_read", reads[kind] / 1024, inventory / 1024, 0.05) for kind in subjects),
+    ]
+
+
+def _seconds(command: Sequence[object]) -> float:
+    started = time.perf_counter()
+    subprocess.run(list(map(str, command)), stdout=subprocess.DEVNULL, check=True)
+    return time.perf_counter() - started
+
+
+async def _set_fault(kubeconfig: Path, names: Sequence[str], faulty: bool) -> None:
+    async with Client("bench", kubeconfig) as client:
+        for name in names:
+            gpu_node = await client.get(GPUNode, name)
+            status, gpu = gpu_node.status, gpu_node.status.gpus[0]
+            gpu.health, gpu.reason, status.summary = (
+                ("Unhealthy", "xid 79", "7/8") if faulty else ("Healthy", "", "8/8")
+            )
+            await client.replace_status(gpu_node, status)
+
+
+class _CountingClient(Client):
+    received = 0
+
+    @asynccontextmanager
+    async def stream(self, *arguments, **options):
+        async with super().stream(*arguments, **options) as response:
+            yield response
+            self.received += response.content.total_bytes
+
+
+async def _bytes_read(kubeconfig: Path, subject: str) -> int:
+    async with _CountingClient("bench", kubeconfig) as client:
+        await explain(client, subject, USERS)
+        return client.received
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,48 @@
+"""Lists of a whole fleet at the least cost: one request, answered from the API server's cache."""
+
+import aiohttp
+import msgspec
+
+from gpufleet.api.meta import Kind
+from gpufleet.kube.client import Client, Page, T, path_of, selectors
+
+Row = dict[str, str]
+
+_TABLE = "application/json;as=Table;v=v1;g=meta.k8s.io"
+# The caller's deadline bounds the whole.
+_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10)
+
+
+class _Column(msgspec.Struct):
+    name: str
+
+
+class _Row(msgspec.Struct):
+    cells: list[str | int | float | bool | None]
+
+
+class _Table(msgspec.Struct, rename="camel"):
+    column_definitions: list[_Column]
+    rows: list[_Row] | None = None
+
+
+async def objects(client: Client, cls: type[T], *, labels: str = "", fields: str = "") -> list[T]:
+    page = msgspec.json.decode(await _read(client, cls.KIND, selectors(labels, fields), "application/json"), type=Page)
+    return list(map(msgspec.json.Decoder(cls).decode, page.items or ()))
+
+
+async def rows(client: Client, kind: Kind, *, labels: str = "") -> list[Row]:
+    """What `kubectl get -o wide` prints, by the columns' names."""
+    body = await _read(client, kind, selectors(labels) | {"includeObject": "None"}, _TABLE)
+    table = msgspec.json.decode(body, type=_Table)
+    names = [column.name for column in table.column_definitions]
+    return [
+        {name: "" if cell is None else str(cell) for name, cell in zip(names, row.cells, strict=False)}
+        for row in table.rows or ()
+    ]
+
+
+async def _read(client: Client, kind: Kind, query: dict[str, str], accept: str) -> bytes:
+    query = query | {"resourceVersion": "0"}
+    async with client.stream("GET", path_of(kind), query, accept=accept, timeout=_TIMEOUT) as response:
+        return await response.read()

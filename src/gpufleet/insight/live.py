@@ -1,0 +1,148 @@
+"""The fleet's status, kept current by watches. A change costs the work of the nodes that it touches."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime
+from typing import Any
+
+import structlog
+
+from gpufleet.api.core import Node, Pod
+from gpufleet.api.gpunode import GPUNode
+from gpufleet.api.lease import GPULease
+from gpufleet.api.names import DRIVER, NODE_PODS_SELECTOR, Allocator
+from gpufleet.api.nodehold import NodeHold
+from gpufleet.api.resource import ResourceClaim, ResourceSlice
+from gpufleet.insight.capacity import Account, Source, capacity_of, own_sources
+from gpufleet.insight.elsewhere import AskHub, read_elsewhere
+from gpufleet.insight.pooled import POOL_SLICES, other_hosts
+from gpufleet.insight.snapshot import gaps_that_matter, inventory_error
+from gpufleet.insight.sources import Cause, Gap, Sources, gap_for
+from gpufleet.insight.status import ZONE_LABEL, FleetStatus, NodeStatus, node_status, silent_nodes, users_of
+from gpufleet.kube.client import Client, T
+from gpufleet.kube.informer import Informer
+
+# The hub and the sites' Leases are asked again after this long.
+ELSEWHERE_SECONDS = 10
+
+
+class LiveFleet:
+    """Use within `running()`. Further kinds can be added with `watch` before that."""
+
+    def __init__(self, client: Client, ask_hub: AskHub | None) -> None:
+        self._client = client
+        self._ask_hub = ask_hub
+        self._informers: list[Informer[Any]] = []
+        self._stale: set[str] = set()
+        self._statuses: dict[str, NodeStatus] = {}
+        self._accounts: dict[str, tuple[str, Account]] = {}
+        self._elsewhere: tuple[list[Source], list[Gap]] = ([], [])
+        self._asked = asyncio.Event()
+        self._readable: list[bool] = []
+        self._current_at = datetime.now(UTC)
+
+        self._gpu_nodes, self._nodes = self.watch(GPUNode), self.watch(Node)
+        self._agents = self.watch(Pod, labels=NODE_PODS_SELECTOR)
+        self._claims, self._leases, self.holds = self.watch(ResourceClaim), self.watch(GPULease), self.watch(NodeHold)
+        self._slices = self.watch(ResourceSlice, fields=POOL_SLICES)
+        self._follow(self._gpu_nodes, lambda each: [each.name])
+        self._follow(self._nodes, lambda each: [each.name])
+        self._agents_on = self._follow(self._agents, lambda pod: [pod.spec.node_name])
+        self._holds_on = self._follow(self.holds, lambda hold: [hold.spec.node])
+        self._claims_on = self._follow(
+            self._claims, lambda claim: [device.pool for device in claim.devices if device.driver == DRIVER]
+        )
+        self._leases_on = self._follow(self._leases, lambda lease: [each.node for each in lease.spec.servers])
+
+    def watch(self, cls: type[T], *, labels: str = "", fields: str = "") -> Informer[T]:
+        self._informers.append(Informer(self._client, cls, labels=labels, fields=fields))
+        return self._informers[-1]
+
+    def _follow(self, informer: Informer[T], nodes_of: Callable[[T], Iterable[str]]) -> Callable[[str], list[T]]:
+        informer.subscribe(lambda *pair: self._stale.update(name for each in pair if each for name in nodes_of(each)))
+        return informer.index(nodes_of).__getitem__
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Begins once each kind has been listed or has failed. Raises if there is no cluster, or no gpufleet in it."""
+        # A failing watch is shown as a gap, and its log would only scroll the screen.
+        structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(each.run()) for each in self._informers]
+                tasks.append(group.create_task(self._ask_elsewhere()))
+                await self._settled()
+                yield
+                for task in tasks:
+                    task.cancel()
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    async def _ask_elsewhere(self) -> None:
+        while True:
+            sources = Sources(self._client)
+            self._elsewhere = (await read_elsewhere(sources, self._ask_hub), sources.gaps)
+            self._asked.set()
+            await asyncio.sleep(ELSEWHERE_SECONDS)
+
+    async def _settled(self) -> None:
+        await self._asked.wait()
+        while not all(each.synced.is_set() or each.error for each in self._informers):
+            await asyncio.sleep(0.05)
+        if not self._gpu_nodes.synced.is_set() and (gap := _gap(self._gpu_nodes)) and gap.cause is not Cause.FORBIDDEN:
+            raise inventory_error(gap)
+
+    def zone_of(self, name: str) -> str:
+        node = self._nodes.get(name)
+        return node.metadata.labels.get(ZONE_LABEL, "") if node else ""
+
+    def status(self) -> FleetStatus:
+        """A node that nothing has touched keeps its very NodeStatus."""
+        self._refresh()
+        serving = {name for name, (allocator, _) in self._accounts.items() if allocator == Allocator.POOL}
+        failing = gaps_that_matter(
+            list(filter(None, map(_gap, self._informers))), pooling=bool(serving or self._slices.all())
+        )
+        if not any(gap.cause is Cause.DOWN for gap in failing) and not self._gpu_nodes.error:
+            self._current_at = datetime.now(UTC)
+        sources, gaps_elsewhere = self._elsewhere
+        if self._gpu_nodes.synced.is_set():
+            own = own_sources(self._accounts.values(), self._current_at.replace(microsecond=0))
+            leases = self._leases.all() if self._leases.synced.is_set() else None
+            sources = [*own, *other_hosts(own, serving, self._slices.all(), leases), *sources]
+        gaps = {gap.source: gap for gap in (*gaps_elsewhere, *failing)}
+        # An API server that is away is one gap, not one for each kind.
+        messages = {
+            gap.message if gap.cause is Cause.DOWN and name != "hub" else str(gap) for name, gap in gaps.items()
+        }
+        nodes = [status for _, status in sorted(self._statuses.items())]
+        return FleetStatus(nodes, sorted(messages), capacity_of(sources), len(nodes))
+
+    def _refresh(self) -> None:
+        readable = [each.synced.is_set() for each in self._informers]
+        if readable != self._readable:
+            self._readable = readable
+            self._stale.update(self._statuses)
+        while self._stale:
+            name = self._stale.pop()
+            if gpu_node := self._gpu_nodes.get(name):
+                status = self._statuses[name] = self._status_of(gpu_node)
+                self._accounts[name] = (status.allocator, status.account)
+            elif self._statuses.pop(name, None):
+                del self._accounts[name]
+
+    def _status_of(self, gpu_node: GPUNode) -> NodeStatus:
+        name = gpu_node.name
+        node = self._nodes.get(name)
+        nodes = ([node] if node else []) if self._nodes.synced.is_set() else None
+        agents = self._agents_on(name) if self._agents.synced.is_set() else None
+        known = (self._leases if gpu_node.status.allocator == Allocator.POOL else self._claims).synced.is_set()
+        users = users_of(self._claims_on(name), self._leases_on(name)) if known else None
+        holds = [hold for hold in self._holds_on(name) if hold.admitted]
+        silence = silent_nodes([name], nodes, agents).get(name, "")
+        return node_status(gpu_node, silence, users, holds, cordoned=bool(node and node.spec.unschedulable))
+
+
+def _gap(informer: Informer[Any]) -> Gap | None:
+    return gap_for(informer.kind.plural, informer.error) if informer.error else None
