@@ -370,6 +370,11 @@ spec:
                     widened:
                       type: boolean
                       description: Whether it covers all GPUs, although the hold asked for some.
+                    clients:
+                      type: array
+                      items:
+                        type: string
+                      description: The pool's clients that the node's gate still has on the GPUs.
                   required:
                   - uid
                   - name

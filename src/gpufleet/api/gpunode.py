@@ -90,6 +90,7 @@ class HoldReport(Model):
     holders: Annotated[tuple[Holder, ...], doc("Up to 64 processes, at most one for each container.")] = ()
     check: CheckResult | None = None
     widened: Annotated[bool, doc("Whether it covers all GPUs, although the hold asked for some.")] = False
+    clients: Annotated[tuple[str, ...], doc("The pool's clients that the node's gate still has on the GPUs.")] = ()
 
 
 class GPUNodeStatus(Model):
