@@ -85,6 +85,39 @@ pool:
   orphanGraceSeconds: 300
   # Where the operator may read and write Secrets, for claims that ask for a guest Secret.
   guestNamespaces: []
+  # Serves the GPUs of nodes labelled gpufleet.dev/allocator=pool. See docs/pool-gate.md.
+  gate:
+    enabled: true
+    server:
+      # Your Lupine server's image. Without it, the command is looked for in gpufleet's own.
+      image: ""
+      command: [/opt/lupine/bin/lupine_driver_server]
+      # What is copied from the image for servers to see.
+      paths: [/bin, /etc, /lib, /lib64, /opt, /usr/bin, /usr/lib, /usr/lib64]
+      # More variables for it, such as {LUPINE_LOG_LEVEL: debug}.
+      env: {}
+      # Start it once, with no GPU, before any is offered.
+      trial: true
+    # On the host's network.
+    port: 61000
+    metricsPort: 61001
+    # The address to listen on. Default: all.
+    bind: ""
+    # What clients connect to. Default: the label pool.gpufleet.dev/address, or else the node's own.
+    address: ""
+    # A Secret of type kubernetes.io/tls. Without it the gate speaks in the clear.
+    tlsSecret: ""
+    minDriverVersion: ""
+    maxConnections: 1024
+    # For pool.transport=thunder. The installer is run as root on each serving node.
+    thunder: {installUrl: "", portRange: 61000-61199}
+    env: []
+    tolerations:
+      - operator: Exists
+    priorityClassName: system-node-critical
+    # No limits: the servers share them, and one that ran out of memory would end all.
+    resources:
+      requests: {cpu: 500m, memory: 256Mi}
 
 offload:
   # One virtual node for each Slurm or interLink site, by the node's name. See docs/offload.md. For example:
