@@ -137,6 +137,15 @@ class Taint(Model):
     value: str = ""
 
 
+class GPUUse(Model):
+    """All of Slurm's GPUs, whoever uses them. Held ones are idle on a node that takes no jobs."""
+
+    free: int
+    in_use: int
+    held: int
+    unknown: int
+
+
 class Ping(Model):
     """The answer to POST /pinglink.
 
@@ -148,6 +157,7 @@ class Ping(Model):
     resources: Capacity | None = None
     taints: tuple[Taint, ...] | None = None
     gpufleet: int = 0
+    gpus: GPUUse | None = None
 
 
 class ContainerUsage(Model):

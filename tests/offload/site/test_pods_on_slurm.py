@@ -406,7 +406,10 @@ async def test_replies_fit_interlinks_schemas(site):
 def test_the_ping_gives_the_whole_cluster(site):
     gpus = [{"resourceType": "nvidia.com/gpu", "available": "4"}]
     resources = {"cpu": "16", "memory": "131072Mi", "accelerators": gpus}
-    assert json.loads(site.ok("POST", "/pinglink")) == {"status": "ok", "resources": resources, "gpufleet": 1}
+    ping = json.loads(site.ok("POST", "/pinglink"))
+    use = ping.pop("gpus")
+    assert ping == {"status": "ok", "resources": resources, "gpufleet": 1}
+    assert use["free"] + use["inUse"] == 4
 
 
 async def test_a_container_has_not_started_until_its_image_is_pulled(site, unpullable):

@@ -79,7 +79,8 @@ GRES = st.tuples(
 @given(nodes=st.lists(st.lists(GRES, max_size=3), max_size=4), partitions=st.integers(1, 3))
 def test_gpus_are_summed_once_for_each_node(nodes, partitions):
     spelled = [",".join(f"{name}:{count}{sockets}" for name, count, sockets in each) or "(null)" for each in nodes]
-    rows = [{"NodeList": f"n{at}", "CPUs": "8", "Memory": "1000", "Gres": gres} for at, gres in enumerate(spelled)]
+    alike = {"CPUs": "8", "Memory": "1000", "GresUsed": "gpu:0", "StateCompact": "idle"}
+    rows = [alike | {"NodeList": f"n{at}", "Gres": gres} for at, gres in enumerate(spelled)]
     capacity = total(Printing(rows * partitions).nodes(), "nvidia.com/gpu")
     gpus = sum(count for each in nodes for name, count, _ in each if name.partition(":")[0] == "gpu")
     assert (int(capacity.cpu), sum(int(each.available) for each in capacity.accelerators)) == (8 * len(nodes), gpus)

@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from gpufleet.offload.site.capacity import total
+from gpufleet.offload.site.capacity import gpu_use, total
 from gpufleet.offload.site.folder import Record
 from gpufleet.offload.site.progress import parse_events
 from gpufleet.offload.site.states import Row, exit_code
@@ -110,3 +110,14 @@ def test_capacity_counts_gpus_of_every_model():
     ]
     found = total(nodes, "amd.com/gpu")
     assert (found.cpu, found.memory, found.accelerators[0].available) == ("13", "151Mi", "7")
+
+
+def test_each_gpu_is_free_in_use_held_or_unknown():
+    nodes = [
+        ["a", "8", "1", "gpu:a100:4(S:0-1),gpu:t4:1", "gpu:a100:2(IDX:0,3),gpu:t4:0(IDX:N/A)", "mix"],
+        ["b", "8", "1", "gpu:4", "gpu:(null):1(IDX:0)", "drng"],
+        ["c", "8", "1", "gpu:8", "gpu:0", "idle*"],
+        ["d", "8", "1", "gpu:2", "gpu:0", "idle~"],
+    ]
+    use = gpu_use(nodes)
+    assert (use.free, use.in_use, use.held, use.unknown) == (5, 3, 3, 8)

@@ -96,8 +96,9 @@ class Slurm:
             self.output(self._config.scancel_path, "--quiet", *options, *job_ids[start : start + IDS_A_CALL])
 
     def nodes(self) -> list[list[str]]:
-        """Name, CPUs, MiB and generic resources, once for each node."""
-        table = self._table(self._config.sinfo_path, ("NodeList", "CPUs", "Memory", "Gres"), "--Node")
+        """Name, CPUs, MiB, generic resources, those in use, and state, once for each node."""
+        columns = ("NodeList", "CPUs", "Memory", "Gres", "GresUsed", "StateCompact")
+        table = self._table(self._config.sinfo_path, columns, "--Node")
         return list({cells[0]: cells for cells in table}.values())
 
     def _table(self, command: str, columns: Sequence[str], *options: str) -> list[list[str]]:
