@@ -15,11 +15,10 @@ from gpufleet.lab.control_plane import ETCD_SOCKET, ControlPlane
 Variant = Callable[[int], str]
 
 
-def stored(plane: ControlPlane, prefix: str) -> dict[bytes, bytes]:
+def stored(plane: ControlPlane, key: str) -> bytes:
     command = [programs.path("etcd").with_name("etcdctl"), f"--endpoints=unix://{ETCD_SOCKET}", "--command-timeout=1m"]
-    printed = subprocess.check_output([*command, "get", "--prefix", "-wjson", prefix], cwd=plane.directory)
-    pairs = json.loads(printed).get("kvs", ())
-    return {base64.b64decode(each["key"]): base64.b64decode(each["value"]) for each in pairs}
+    [pair] = json.loads(subprocess.check_output([*command, "get", "-wjson", key], cwd=plane.directory))["kvs"]
+    return base64.b64decode(pair["value"])
 
 
 def copy(

@@ -9,7 +9,7 @@ import asyncio
 import json
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from benchmarks.fleet_objects import node_name
 from gpufleet.api.core import Lease, Node, Pod
 from gpufleet.api.gpunode import GPUNode
 from gpufleet.api.meta import Kind, Manifest, Metadata, is_true
+from gpufleet.api.recoveryplan import GPURecoveryPlan
 from gpufleet.api.resource import ResourceClaim, ResourceSlice
 from gpufleet.api.stack.resource import GPUStack
 from gpufleet.kube.apply import apply_and_prune
@@ -55,13 +56,12 @@ def fleet(directory: Path, nodes: int, api_flags: Sequence[str] = ()) -> Iterato
         _install_chart(plane)
         operator = start_operator(plane, "127.0.0.1:0")
         try:
-            variants = asyncio.run(_build_model(plane, operator))
+            model = asyncio.run(_build_model(plane, operator))
         finally:
             operator.stop()
         plane.stop_controllers()
         with plane.api_server_down():
-            every = (pair for key in _KEYS.values() for pair in stored(plane, f"/registry/{key}/").items())
-            copy(plane, {key: value for key, value in every if MODEL.encode() in value}, variants, range(1, nodes))
+            multiply(plane, model, range(1, nodes))
         yield plane
 
 
@@ -88,13 +88,14 @@ def _install_chart(plane: ControlPlane) -> None:
     subprocess.run([*command, values], env=settings, check=True, stdout=subprocess.DEVNULL)
 
 
-async def _build_model(plane: ControlPlane, operator: Child) -> dict[str, Variant]:
+async def _build_model(plane: ControlPlane, operator: Child) -> list[Manifest]:
     async with Client("bench", plane.kubeconfig) as client, asyncio.timeout(PATIENCE_SECONDS):
         await client.request("POST", "/api/v1/namespaces", body={"metadata": {"name": objects.USERS}})
         templates = f"/apis/resource.k8s.io/v1/namespaces/{objects.USERS}/resourceclaimtemplates"
         await client.request("POST", templates, body=objects.claim_template())
         await client.create(DaemonSet, objects.network_daemon_set())
-        await client.create(GPUStack, yaml.safe_load((ROOT / "examples/nvidia-stack.yaml").read_text()))
+        for cls, example in ((GPUStack, "nvidia-stack"), (GPURecoveryPlan, "recovery-plan")):
+            await client.create(cls, yaml.safe_load((ROOT / f"examples/{example}.yaml").read_text()))
         await join(client, 0)
 
         async def settle(pods: int) -> None:
@@ -111,20 +112,26 @@ async def _build_model(plane: ControlPlane, operator: Child) -> dict[str, Varian
         for index in range(2):
             await client.create(Pod, objects.gpu_pod(f"train-{index}-{MODEL}"))
         await settle(PODS_PER_NODE)
-        return variants_of([item for kind in _KEYS for item in await raw_list(client, kind)])
+        return await model_objects(client, *_KEYS)
 
 
-def variants_of(model: Sequence[Manifest]) -> dict[str, Variant]:
-    """All that must differ between the copies of these objects."""
-    variants: dict[str, Variant] = {
-        each(0): each for each in (node_name, objects.serial, objects.address, objects.rack)
-    }
+async def model_objects(client: Client, *kinds: Kind) -> list[Manifest]:
+    every = [item | {"kind": kind.name} for kind in kinds for item in await raw_list(client, kind)]
+    return [item for item in every if MODEL in json.dumps(item)]
+
+
+def multiply(plane: ControlPlane, model: Sequence[Manifest], numbers: Iterable[int]) -> None:
+    """Gives other nodes copies of these objects of the first. The API server must be down."""
+    varying = (node_name, objects.serial, objects.address, objects.rack)
+    variants: dict[str, Variant] = {each(0): each for each in varying}
+    folders, values = {kind.name: folder for kind, folder in _KEYS.items()}, {}
     for item in model:
-        if MODEL in json.dumps(item):
-            name, uid = item["metadata"]["name"], item["metadata"]["uid"]
-            for text in (uid,) if MODEL in name else (uid, name):
-                variants[text] = lambda number, stem=text[:-5]: f"{stem}{number:05}"
-    return variants
+        namespace, name, uid = (item["metadata"].get(key) for key in ("namespace", "name", "uid"))
+        key = "/".join(filter(None, ("/registry", folders[item["kind"]], namespace, name)))
+        values[key.encode()] = stored(plane, key)
+        for text in (uid,) if MODEL in name else (uid, name):
+            variants[text] = lambda number, stem=text[:-5]: f"{stem}{number:05}"
+    copy(plane, values, variants, numbers)
 
 
 async def join(client: Client, number: int) -> None:
