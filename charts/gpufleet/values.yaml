@@ -85,6 +85,14 @@ pool:
   orphanGraceSeconds: 300
   # Where the operator may read and write Secrets, for claims that ask for a guest Secret.
   guestNamespaces: []
+  # What the driver mounts into pods. See docs/pool-driver.md.
+  client:
+    # Each is {name, url, sha256}, and arch (amd64 or arm64) if it is not for every node. Lupine needs libcuda.so.1.
+    libraries: []
+    # For Thunder. Without libraries, the pin of libthunder.so is read from this script, which is never run.
+    installUrl: ""
+    artifactBaseUrl: ""
+    telemetryUrl: ""
   # Serves the GPUs of nodes labelled gpufleet.dev/allocator=pool. See docs/pool-gate.md.
   gate:
     enabled: true

@@ -36,9 +36,8 @@ GFX_ONCE = [f"flash {pci} GFX" for pci in CARDS]
 
 @pytest.fixture(scope="module")
 def lab():
-    with running_lab(
-        LabOptions(gpus=("b580", "b580"), values={"policy": {"maxUnavailable": 2}}, simulated=False)
-    ) as lab:
+    values = {"policy": {"maxUnavailable": 2}}
+    with running_lab(LabOptions(gpus=("b580", "b580"), values=values, simulated=False)) as lab:
         lab.push_image("xpu-smi", recovery.XPU_SMI_IMAGE)
         lab.push_image("firmware", firmware.content_image(FILES))
         slow_copy = {"/usr/bin/cp": "#!/bin/sh\ntrap 'exit 1' TERM\nsleep 600 & wait\n"}
