@@ -39,13 +39,8 @@ class Decision:
 def decide(update: GPUFirmwareUpdate, view: View) -> Decision:
     if update.status.finished_at:
         return Decision(replace(update.status, observed_generation=update.metadata.generation))
-    matching = sorted(name for name in view.nodes if view.targets(update.spec, name))
-    start = update.status.started_at or view.now
-    pending = [
-        name
-        for name in matching
-        if name > update.status.reached and (view.nodes[name].metadata.creation_timestamp or start) <= start
-    ]
+    matching = matching_nodes(update, view)
+    pending = pending_among(matching, update, view)
     answers = {each.node: Turn(update, each, view, update.deleting).advance() for each in update.status.working}
     status = _after(update, answers, view.now)
     step = _next_step(update.spec, status, pending, view.now)
@@ -59,6 +54,20 @@ def decide(update: GPUFirmwareUpdate, view: View) -> Decision:
     status = replace(status, total=had_a_turn + len(pending), wave=step.wave)
     phase, message, status = _go_on(update, status, step, view, missed=len(matching) - had_a_turn)
     return Decision(described(update, status, phase, message, view.now), answers, step.until)
+
+
+def matching_nodes(update: GPUFirmwareUpdate, view: View) -> list[str]:
+    return sorted(name for name in view.nodes if view.targets(update.spec, name))
+
+
+def pending_among(matching: list[str], update: GPUFirmwareUpdate, view: View) -> list[str]:
+    """Those whose turn is yet to come."""
+    start = update.status.started_at or view.now
+    return [
+        name
+        for name in matching
+        if name > update.status.reached and (view.nodes[name].metadata.creation_timestamp or start) <= start
+    ]
 
 
 def described(

@@ -23,7 +23,7 @@ DEADLINE_SECONDS = 120
 _log = structlog.get_logger()
 
 
-class _Question(NamedTuple):
+class Question(NamedTuple):
     image: str
     files: tuple[WantedFile, ...]
     pull_secret: str
@@ -47,18 +47,18 @@ class Images:
         self.wake: Callable[[str], None] = lambda _: None
         self._process = process
         self._checker = ImageChecker(process.client, namespace)
-        self._answers: dict[_Question, _Answer] = {}
+        self._answers: dict[Question, _Answer] = {}
 
     def problem(self, node: str, plan: GPURecoveryPlanSpec, action: Remedy) -> str | None:
         """Empty if the action may start, and None until that is known."""
-        problems = [self._ask(node, question) for question in _questions(plan, action)]
+        problems = [self._ask(node, question) for question in image_questions(plan, action)]
         return next(filter(None, problems), None if None in problems else "")
 
     def pinned(self, plan: GPURecoveryPlanSpec) -> dict[str, str]:
-        answers = {each.image: self._answers.get(each) for each in _questions(plan, Remedy.REFLASH)}
+        answers = {each.image: self._answers.get(each) for each in image_questions(plan, Remedy.REFLASH)}
         return {image: answer.pinned for image, answer in answers.items() if answer and answer.pinned}
 
-    def _ask(self, node: str, question: _Question) -> str | None:
+    def _ask(self, node: str, question: Question) -> str | None:
         answer = self._answers.setdefault(question, _Answer())
         expired = time.monotonic() >= answer.expires_at
         if expired and not answer.checking:
@@ -69,7 +69,7 @@ class Images:
         # A failure stands while it is checked again, so that status does not flicker.
         return answer.problem or (None if expired else "")
 
-    async def _check(self, question: _Question, answer: _Answer) -> None:
+    async def _check(self, question: Question, answer: _Answer) -> None:
         answer.problem, answer.pinned = await self._verdict(question)
         answer.expires_at = time.monotonic() + (RETRY_SECONDS if answer.problem else TRUST_SECONDS)
         answer.checking = False
@@ -82,7 +82,7 @@ class Images:
         while answer.waiting:
             self.wake(answer.waiting.pop())
 
-    async def _verdict(self, question: _Question) -> tuple[str, str]:
+    async def _verdict(self, question: Question) -> tuple[str, str]:
         """What stops the action, and the image by digest if it has passed."""
         image, files, secret, access, required = question
         try:
@@ -101,7 +101,7 @@ class Images:
         return "", ""
 
 
-def _questions(plan: GPURecoveryPlanSpec, action: Remedy) -> list[_Question]:
+def image_questions(plan: GPURecoveryPlanSpec, action: Remedy) -> list[Question]:
     tool, required = plan.xpu_smi, plan.image_check is ImageCheck.REQUIRED
     if not (action.uses_xpu_smi and tool) or plan.image_check is ImageCheck.SKIP or tool.pull_policy == "Never":
         return []
@@ -111,4 +111,4 @@ def _questions(plan: GPURecoveryPlanSpec, action: Remedy) -> list[_Question]:
     if action is Remedy.REFLASH and plan.firmware:
         wanted.append((plan.firmware.image, (WantedFile(f"/fwupdate/{plan.firmware.file}"),)))
     access = (plan.registry.ca_config_map, plan.registry.insecure_skip_verify, plan.registry.plain_http)
-    return [_Question(image, files, tool.pull_secret, access, required) for image, files in wanted]
+    return [Question(image, files, tool.pull_secret, access, required) for image, files in wanted]
