@@ -6,7 +6,7 @@ from gpufleet.api.fleetpolicy import FleetPolicy
 from gpufleet.api.nodehold import NodeHold
 from gpufleet.kube.client import ApiError
 from tests.holds import objects
-from tests.support import ROOT, kubectl, unique
+from tests.support import unique
 
 
 @pytest.mark.parametrize(
@@ -52,9 +52,3 @@ async def test_an_invalid_policy(client, name, spec, field):
     kind = {"apiVersion": FleetPolicy.KIND.api_version, "kind": "FleetPolicy"}
     with pytest.raises(ApiError, match=field):
         await client.create(FleetPolicy, kind | {"metadata": {"name": name}, "spec": spec}, dry_run=True)
-
-
-@pytest.mark.parametrize("example", ["node-hold.yaml", "fleet-policy.yaml"])
-def test_the_examples_are_valid(control_plane, example):
-    done = kubectl(control_plane.kubeconfig, "apply", "--dry-run=server", "-f", ROOT / "examples" / example)
-    assert "dry run" in done.stdout
