@@ -12,11 +12,15 @@ from gpufleet.oci.verify import WantedFile
 from gpufleet.rollout.images import ImageChecker
 
 
-async def pinned_images(checker: ImageChecker, spec: GPUFirmwareUpdateSpec, architectures: Set[str]) -> tuple[str, str]:
-    """The content's image and the updater's, by digest. Each architecture has its own files behind one digest."""
+def content_files(spec: GPUFirmwareUpdateSpec) -> tuple[WantedFile, ...]:
     checksums = {} if spec.updater.command else {INTEL_SCRIPT: ""}
     checksums |= {each.name: each.checksum for each in spec.content.files}
-    files = tuple(WantedFile(f"{CONTENT_DIRECTORY}/{name}", sha256) for name, sha256 in checksums.items())
+    return tuple(WantedFile(f"{CONTENT_DIRECTORY}/{name}", sha256) for name, sha256 in checksums.items())
+
+
+async def pinned_images(checker: ImageChecker, spec: GPUFirmwareUpdateSpec, architectures: Set[str]) -> tuple[str, str]:
+    """The content's image and the updater's, by digest. Each architecture has its own files behind one digest."""
+    files = content_files(spec)
     secrets = (spec.pull_secret,) if spec.pull_secret else ()
     content, updater = spec.content.image, spec.updater.image
     for architecture in sorted(architectures) or [""]:
