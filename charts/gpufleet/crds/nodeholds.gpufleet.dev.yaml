@@ -262,3 +262,4 @@ spec:
         - spec
     selectableFields:
     - jsonPath: .spec.node
+    - jsonPath: .status.charged

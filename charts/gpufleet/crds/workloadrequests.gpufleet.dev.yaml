@@ -249,3 +249,5 @@ spec:
             type: object
         required:
         - spec
+    selectableFields:
+    - jsonPath: .spec.requestId

@@ -144,7 +144,7 @@ class NodeHold(Object, kw_only=True):
         "Phase": ".status.phase",
         "Reason": '.status.conditions[?(@.type=="Ready")].reason',
     }
-    SELECTABLE: ClassVar = (".spec.node",)
+    SELECTABLE: ClassVar = (".spec.node", ".status.charged")
     spec: NodeHoldSpec
     status: NodeHoldStatus = field(default_factory=NodeHoldStatus)
 

@@ -107,5 +107,6 @@ class WorkloadRequest(Object, kw_only=True):
         "Phase": ".status.phase",
         "Reason": '.status.conditions[?(@.type=="Ready")].reason',
     }
+    SELECTABLE: ClassVar = (".spec.requestId",)
     spec: WorkloadRequestSpec
     status: WorkloadRequestStatus = field(default_factory=WorkloadRequestStatus)
