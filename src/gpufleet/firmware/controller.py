@@ -42,6 +42,7 @@ Write = Callable[[], Awaitable[Object | None]]
 
 _log = structlog.get_logger()
 _updates = Gauge("gpufleet_firmware_updates", "GPUFirmwareUpdates, by phase.", ["phase"])
+_overdue = Gauge("gpufleet_firmware_overdue_nodes", "Nodes whose flash has overrun its time, and runs on.")
 
 
 def start(process: Process, fleet: Fleet, settings: OperatorSettings) -> None:
@@ -58,6 +59,7 @@ async def _run(process: Process, fleet: Fleet, settings: OperatorSettings) -> No
         _updates.labels(phase).set_function(
             partial(lambda phase: sum(each.status.phase is phase for each in caches.updates.all()), phase)
         )
+    _overdue.set_function(lambda: sum(node.overdue for each in caches.updates.all() for node in each.status.working))
     await controller.run()
 
 
