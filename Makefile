@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 # The tests start hundreds of processes, and each would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-all test-quick lint generate bench
+.PHONY: install demo test test-all test-quick chaos lint generate bench
 
 install: $(INSTALLED)
 
@@ -26,6 +26,11 @@ test test-all: install
 
 test-quick: install
 	$(BIN)/pytest -m 'not slow and not cluster'
+
+SEED ?= $(shell date +%s)
+MINUTES ?= 15
+chaos: install
+	$(BIN)/pytest tests/chaos/test_under_faults.py -s -x --chaos-seed=$(SEED) --chaos-seconds=$$(($(MINUTES) * 60))
 
 lint: install
 	$(BIN)/ruff check .
