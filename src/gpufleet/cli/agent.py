@@ -50,12 +50,13 @@ def agent(
     """Take functions and tasks from a hub, and run them in this cluster."""
     from gpufleet.dispatch.agent.run import run_agent
     from gpufleet.dispatch.agent.settings import Local, load_settings
-    from gpufleet.dispatch.agent.sign_in import read_credential, trust
+    from gpufleet.dispatch.agent.sign_in import trust
+    from gpufleet.files import read_token
     from gpufleet.kube.election import Election
     from gpufleet.kube.process import Process, ProcessOptions, run_process
 
     settings, local = load_settings(config), Local(namespace, credential_file, ca_file, helm)
-    read_credential(local)
+    read_token(local.credential_file)
     trust(local)
 
     async def main(process: Process) -> None:

@@ -12,6 +12,7 @@ import typer
 
 from gpufleet.api.errors import FleetError, InputError
 from gpufleet.cli.output import Format, Output, print_table, printable, report
+from gpufleet.files import read_text
 
 if TYPE_CHECKING:
     from gpufleet.hub.client import HubClient
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-MAX_FILE_BYTES = 1 << 20
+
 _LOCAL_HUB = "http://127.0.0.1:8470"
 _ENDED = ("Completed", "Failed", "Terminated")
 
@@ -175,20 +176,6 @@ def parse_duration(text: str, flag: str) -> int:
     ):
         return seconds
     raise InputError(f"{flag} takes a time such as 90s, 15m, 1h30m or 7d, not {text!r}")
-
-
-def read_text(file: Path) -> str:
-    """UTF-8 or, as PowerShell saves it, UTF-16. `-` is standard input."""
-    try:
-        with os.fdopen(os.dup(0), "rb") if str(file) == "-" else file.open("rb") as stream:
-            data = stream.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise InputError(f"{file} is larger than {MAX_FILE_BYTES >> 20} MiB")
-        return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{file} is not UTF-8 text") from None
 
 
 def _client(url: str, token_file: Path | None, ca_file: Path | None) -> "HubClient":

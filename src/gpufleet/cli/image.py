@@ -8,6 +8,7 @@ import typer
 
 from gpufleet.api.errors import InputError
 from gpufleet.cli.output import Format, Output, print_table, report
+from gpufleet.files import read_text
 
 commands = typer.Typer()
 
@@ -54,10 +55,7 @@ def verify_image(
 
 
 def _read_ca(file: Path) -> bytes:
-    try:
-        data = file.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}") from None
+    data = read_text(file).encode()
     if b"-----BEGIN CERTIFICATE-----" not in data:
         raise InputError(f"{file} holds no certificate in PEM form")
     return data[data.index(b"-----BEGIN") :]

@@ -20,7 +20,8 @@ def import_(
     ] = None,
 ) -> None:
     """Turn vendors' policies and Helm values into gpufleet resources."""
-    from gpufleet.cli.files import display_name, read_documents
+    from gpufleet.cli.files import read_documents
+    from gpufleet.files import display_name
     from gpufleet.importer.convert import convert
 
     imported = convert([(display_name(file), each) for file in files for each in read_documents(file)], vendor)

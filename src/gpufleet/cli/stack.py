@@ -26,7 +26,8 @@ def render(
     ] = None,
 ) -> None:
     """Print the objects that a GPUStack makes for these nodes. It needs no cluster."""
-    from gpufleet.cli.files import display_name, read_documents
+    from gpufleet.cli.files import read_documents
+    from gpufleet.files import display_name
     from gpufleet.stack import offline
 
     if file == nodes == "-":

@@ -17,7 +17,7 @@ async def test_a_unix_socket_with_a_token_that_is_read_each_time(short_path):
     site, token = StandInSite(), short_path / "token"
     await site.start(socket=short_path / "socket")
     async with Link(Config(f"unix://{short_path}/socket", token_file=str(token))) as link:
-        with pytest.raises(NotSent, match="cannot read VKTokenFile"):
+        with pytest.raises(NotSent, match="VKTokenFile: cannot read"):
             await link.call("POST", "/pinglink")
         for text in ("first\n", "\ufeffsecond\r\n"):
             token.write_bytes(text.encode())

@@ -10,6 +10,7 @@ from gpufleet.api.documents import convert_strictly, parse_documents
 from gpufleet.api.errors import InputError
 from gpufleet.api.meta import Manifest, Model
 from gpufleet.dispatch.protocol import GPU
+from gpufleet.files import read_bytes
 
 _Seconds = Annotated[float, Meta(gt=0, le=30 * 86400)]
 _Delay = Annotated[float, Meta(ge=0, le=30 * 86400)]
@@ -130,15 +131,8 @@ class Local:
     helm: str = "helm"
 
 
-def read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-
-
 def load_settings(path: Path) -> Settings:
-    documents = parse_documents(read(path), str(path))
+    documents = parse_documents(read_bytes(path), str(path))
     if len(documents) != 1:
         raise InputError(f"{path}: expected one document of settings, and found {len(documents)}")
     for key in documents[0]:

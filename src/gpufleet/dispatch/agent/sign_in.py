@@ -11,8 +11,9 @@ import msgspec
 from requests.utils import get_environ_proxies, select_proxy
 
 from gpufleet.api.errors import FleetError, InputError
-from gpufleet.dispatch.agent.settings import Local, OAuth, read
+from gpufleet.dispatch.agent.settings import Local, OAuth
 from gpufleet.dispatch.messages import to_base64
+from gpufleet.files import read_text, read_token
 
 
 class _Grant(msgspec.Struct):
@@ -24,7 +25,7 @@ def trust(local: Local) -> ssl.SSLContext:
     context = ssl.create_default_context()
     if local.ca_file:
         try:
-            context.load_verify_locations(cadata=read(local.ca_file).decode("utf-8-sig"))
+            context.load_verify_locations(cadata=read_text(local.ca_file))
         except (ssl.SSLError, ValueError, TypeError):
             raise InputError(f"{local.ca_file} holds no PEM certificate") from None
     return context
@@ -36,13 +37,6 @@ def reaching(url: str, host: str, tls: ssl.SSLContext) -> dict[str, Any]:
     if host and url.startswith("https:"):
         options["server_hostname"] = urlsplit(f"//{host}").hostname
     return options
-
-
-def read_credential(local: Local) -> str:
-    text = read(local.credential_file).decode("utf-8-sig", errors="replace").strip()
-    if not (text and text.isascii() and text.isprintable()):
-        raise InputError(f"{local.credential_file} must hold the credential alone, on one line")
-    return text
 
 
 class SignIn:
@@ -58,7 +52,7 @@ class SignIn:
     async def token(self) -> str:
         """The file is read each time, as the kubelet replaces it."""
         if not self._oauth:
-            return read_credential(self._local)
+            return read_token(self._local.credential_file)
         async with self._exchanging:
             if time.monotonic() >= self._good_until:
                 grant = await self._exchange(self._oauth)
@@ -70,7 +64,7 @@ class SignIn:
 
     async def _exchange(self, oauth: OAuth) -> _Grant:
         form = {"grant_type": "client_credentials"} | ({"scope": " ".join(oauth.scopes)} if oauth.scopes else {})
-        client = f"{quote_plus(oauth.client_id)}:{quote_plus(read_credential(self._local))}"
+        client = f"{quote_plus(oauth.client_id)}:{quote_plus(read_token(self._local.credential_file))}"
         headers = {"Authorization": f"Basic {to_base64(client.encode())}"} | (
             {"Host": oauth.host} if oauth.host else {}
         )

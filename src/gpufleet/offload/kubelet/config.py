@@ -10,9 +10,9 @@ from yarl import URL
 from gpufleet.api.documents import convert_strictly, parse_documents
 from gpufleet.api.errors import InputError
 from gpufleet.api.meta import Manifest
+from gpufleet.files import read_bytes
 from gpufleet.kube.quantity import quantity
 
-MAX_BYTES = 1 << 20
 _NAME = r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?"
 _KEY = re.compile(rf"([a-z0-9]([-a-z0-9.]{{0,251}}[a-z0-9])?/)?{_NAME}", re.ASCII)
 _VALUE = re.compile(f"({_NAME})?", re.ASCII)
@@ -129,14 +129,7 @@ def is_label(key: str, value: str = "") -> bool:
 
 def load_config(file: Path, directory: Path = Path()) -> Config:
     """Files that it names by a relative path are in `directory`."""
-    try:
-        with file.open("rb") as stream:
-            data = stream.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}") from None
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{file}: it is larger than 1 MiB")
-    config = convert_strictly(_numbers_as_text(_settings(data, str(file))), Config, str(file))
+    config = convert_strictly(_numbers_as_text(_settings(read_bytes(file), str(file))), Config, str(file))
     try:
         _check_address(config)
         _check_features(config)

@@ -14,6 +14,7 @@ import msgspec
 from prometheus_client import Counter
 
 from gpufleet.api.errors import FleetError, InputError
+from gpufleet.files import read_token
 from gpufleet.offload import protocol
 from gpufleet.offload.kubelet.config import Config
 
@@ -125,14 +126,10 @@ class Link:
         return data
 
     def _token(self) -> str:
-        file = self._config.token_file
         try:
-            token = Path(file).read_text("utf-8-sig", "replace").strip()
-        except OSError as error:
-            raise NotSent(f"cannot read VKTokenFile {file}: {error.strerror}") from None
-        if not (token and token.isascii() and token.isprintable()):
-            raise NotSent(f"VKTokenFile {file} must hold a token on one line")
-        return token
+            return read_token(self._config.token_file)
+        except InputError as error:
+            raise NotSent(f"VKTokenFile: {error}") from None
 
     def _stamps(self) -> list[int]:
         tls = self._config.tls

@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from gpufleet.api.errors import FleetError, InputError
+from gpufleet.files import read_text
 from gpufleet.offload.site.config import Config, Tls, expanded
 
 MAX_SOCKET_PATH = 107
@@ -86,20 +87,17 @@ class Tokens:
 
     def __init__(self, file: str) -> None:
         self._file = expanded(file)
-        try:
-            if not self._read():
-                raise InputError(f"the token file {file} is empty")
-        except (OSError, UnicodeError) as error:
-            raise InputError(f"cannot read the token file {file}: {error}") from None
+        if not self._read():
+            raise InputError(f"the token file {file} is empty")
 
     def admit(self, authorization: str) -> bool:
         scheme, _, token = authorization.partition(" ")
         given = token.strip().encode(errors="replace")
         try:
             return scheme.lower() == "bearer" and any(hmac.compare_digest(given, each) for each in self._read())
-        except (OSError, UnicodeError):
+        except InputError:
             return False
 
     def _read(self) -> list[bytes]:
-        lines = self._file.read_text("utf-8-sig").splitlines()
+        lines = read_text(self._file).splitlines()
         return [line.strip().encode() for line in lines if line.strip()]

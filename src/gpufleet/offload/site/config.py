@@ -11,9 +11,8 @@ from msgspec import Meta, Struct, field
 
 from gpufleet.api.documents import convert_strictly, parse_documents
 from gpufleet.api.errors import InputError
+from gpufleet.files import read_bytes
 from gpufleet.offload.site.flags import Flags, parse_flags
-
-MAX_FILE_BYTES = 1 << 20
 
 Natural = Annotated[int, Meta(ge=0)]
 
@@ -154,14 +153,7 @@ def load_config(files: Sequence[Path], environment: Mapping[str, str]) -> Config
 
 
 def _read(file: Path) -> dict[str, Any]:
-    try:
-        with file.open("rb") as stream:
-            data = stream.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise InputError(f"{file} is larger than {MAX_FILE_BYTES >> 20} MiB")
-    settings = _only_document(data, str(file))
+    settings = _only_document(read_bytes(file), str(file))
     if settings.get("kind") == "ConfigMap":
         texts = list(held.values()) if isinstance(held := settings.get("data"), dict) else []
         if len(texts) != 1:

@@ -1,0 +1,41 @@
+"""The files that users hand us: settings, manifests, tokens and certificates."""
+
+import json
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+from gpufleet.api.errors import InputError
+
+
+def display_name(file: str | Path) -> str:
+    return "standard input" if str(file) == "-" else str(file)
+
+
+def read_bytes(file: str | Path, max_mib: int = 1) -> bytes:
+    """`-` is standard input."""
+    try:
+        with nullcontext(sys.stdin.buffer) if str(file) == "-" else Path(file).open("rb") as stream:
+            data = stream.read((max_mib << 20) + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {display_name(file)}: {error.strerror}") from None
+    if len(data) > max_mib << 20:
+        raise InputError(f"{display_name(file)} is larger than {max_mib} MiB")
+    return data
+
+
+def read_text(file: str | Path) -> str:
+    """UTF-8 or, as PowerShell saves it, UTF-16."""
+    data = read_bytes(file)
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        raise InputError(f"{display_name(file)} is not UTF-8 text") from None
+
+
+def read_token(file: str | Path) -> str:
+    """It goes into a header, and no error shows it."""
+    token = read_text(file).strip()
+    if not (token and token.isascii() and token.isprintable()):
+        raise InputError(f"{display_name(file)} must hold the token alone, on one line")
+    return token
