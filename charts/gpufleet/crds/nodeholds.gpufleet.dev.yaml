@@ -227,7 +227,7 @@ spec:
                   properties:
                     kind:
                       type: string
-                      description: Pod, ResourceClaim, Process, Node, GPU, GPUNode, NodeHold or FleetPolicy.
+                      description: Pod, ResourceClaim, Process, Node, GPU, GPUNode, NodeHold, GPULease, PoolClient or FleetPolicy.
                     name:
                       type: string
                       description: Which one, as name or namespace/name.

@@ -106,7 +106,9 @@ class NodeHoldSpec(Model):
 class Blocker(Model):
     """Something that a hold waits for."""
 
-    kind: Annotated[str, doc("Pod, ResourceClaim, Process, Node, GPU, GPUNode, NodeHold or FleetPolicy.")]
+    kind: Annotated[
+        str, doc("Pod, ResourceClaim, Process, Node, GPU, GPUNode, NodeHold, GPULease, PoolClient or FleetPolicy.")
+    ]
     name: Annotated[str, doc("Which one, as name or namespace/name.")]
     reason: Annotated[str, doc("Why it blocks, in one word.")]
     message: Annotated[str, doc("What happens next, or what a person can do.")]

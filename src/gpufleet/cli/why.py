@@ -1,5 +1,148 @@
 """`gpufleet why`."""
 
+import os
+import sys
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
+from gpufleet.api.errors import InputError
+from gpufleet.cli.dispatch import HubCa, TokenFile
+from gpufleet.cli.output import Context, Format, Kubeconfig, Output, printable, report
+
+if TYPE_CHECKING:
+    from gpufleet.insight.why.answer import Answer
+    from gpufleet.insight.why.dispatch import AskHub
+
 commands = typer.Typer()
+
+MAX_LINE = 600
+_HEADINGS = {
+    "Fine": ("Nothing is wrong", "green"),
+    "Waiting": ("Waiting", "yellow"),
+    "Blocked": ("Blocked", "red"),
+    "Ended": ("Ended", "magenta"),
+    "NotAboutGPUs": ("Not about GPUs", "cyan"),
+    "Unknown": ("Cannot tell", "yellow"),
+}
+
+
+@commands.command()
+def why(
+    subject: Annotated[str, typer.Argument(help="pod/NAME, node/NAME, gpu/UUID, gpu/NODE/INDEX or request/ID.")],
+    namespace: Annotated[
+        str | None, typer.Option("--namespace", "-n", help="The pod's namespace. Default: the context's.")
+    ] = None,
+    hub: Annotated[str, typer.Option(envvar="GPUFLEET_HUB", help="For a request: the hub's address.")] = "",
+    token_file: TokenFile = None,
+    hub_ca: HubCa = None,
+    output: Output = Format.TABLE,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Say why something waits: who blocks it, since when, what happens next, and what would unblock it."""
+    import asyncio
+
+    from gpufleet.insight.why.explain import explain, explain_without_cluster, parse_subject
+    from gpufleet.kube.client import Client
+
+    kind, _ = parse_subject(subject, namespace or "default")
+    ask_hub = _hub_reader(hub, token_file, hub_ca) if hub and kind == "request" else None
+    flags = [f"--{name}={value}" for name, value in (("kubeconfig", kubeconfig), ("context", context)) if value]
+
+    async def read() -> "Answer":
+        try:
+            async with Client("gpufleet-cli", kubeconfig, context) as client:
+                chosen = namespace or _namespace_of(kubeconfig, context)
+                return await explain(client, subject, chosen, ask_hub=ask_hub, flags=flags)
+        except InputError as error:
+            # Who only submits work to a hub may have no cluster at all.
+            if ask_hub is None or flags:
+                raise
+            return await explain_without_cluster(subject, ask_hub, str(error))
+
+    answer = asyncio.run(read())
+    report(answer, output, lambda: print_answer(answer, datetime.now(UTC)))
+    for gap in answer.gaps:
+        print(f"gpufleet: left out: {printable(str(gap))}", file=sys.stderr)
+
+
+def _namespace_of(kubeconfig: Path | None, context: str | None) -> str:
+    from kubernetes.aio.config import ConfigException, list_kube_config_contexts
+
+    try:
+        contexts, current = list_kube_config_contexts(str(kubeconfig or os.environ.get("KUBECONFIG", "")) or None)
+    except ConfigException:
+        return "default"  # in a pod there is no kubeconfig
+    chosen = next((each for each in contexts if each["name"] == context), current)
+    return str(chosen["context"].get("namespace") or "default")
+
+
+def _hub_reader(url: str, token_file: Path | None, ca_file: Path | None) -> "AskHub":
+    import asyncio
+    from concurrent.futures import Future
+    from threading import Thread
+
+    from gpufleet.cli.dispatch import _client
+
+    async def ask(name: str) -> object:
+        client = _client(url, token_file, ca_file)
+        result: Future[object] = Future()
+        result.set_running_or_notify_cancel()
+
+        def call() -> None:
+            try:
+                result.set_result(client.request(name))
+            except InputError:
+                result.set_result(None)
+            except Exception as error:
+                result.set_exception(error)
+
+        # Not of an executor, whose threads would keep the command from ending while the hub hangs.
+        Thread(target=call, daemon=True).start()
+        return await asyncio.wrap_future(result)
+
+    return ask
+
+
+def print_answer(answer: "Answer", now: datetime) -> None:
+    from rich.console import Console, Group
+    from rich.text import Text
+    from rich.tree import Tree
+
+    # In a pipe nothing is wrapped, so that a line can be searched for.
+    console = Console(width=None if sys.stdout.isatty() else 10 * MAX_LINE)
+    heading, colour = _HEADINGS[answer.verdict]
+    console.print(Text.assemble((f"{heading}: ", f"bold {colour}"), (_line(answer.summary), "bold")), end="\n\n")
+    branch = root = Tree("", hide_root=True, guide_style="dim")
+    for link in answer.chain:
+        style = f"bold {colour}" if link is answer.chain[-1] else "bold"
+        age = f"  ({_age(link.since, now)})" if link.since else ""
+        says = Text.assemble((_line(link.subject), style), f" {_line(link.says)}", (age, "dim"))
+        branch = branch.add(Group(says, *(Text(f"> {_line(each)}", "dim") for each in link.evidence)))
+    console.print(root)
+    rows = [("Since", f"{answer.since:%Y-%m-%d %H:%M:%S} UTC")] if answer.since and answer.blocker else []
+    rows += [("Next", answer.next)] if answer.next else []
+    rows += [("Also", each) for each in answer.also]
+    if rows:
+        console.print()
+    for label, text in rows:
+        console.print(Text.assemble((f"{label + ':':<7}", "bold"), _line(text)))
+    for fix in answer.fixes:
+        console.print()
+        # As a comment and a whole line, so that both can be pasted into a shell.
+        console.print(Text(f"# {_line(fix.does)}", "dim"), Text(fix.command, "bold cyan"), sep="\n", soft_wrap=True)
+
+
+def _line(text: str) -> str:
+    return printable(text if len(text) <= MAX_LINE else text[: MAX_LINE - 3] + "...")
+
+
+def _age(since: datetime, now: datetime) -> str:
+    seconds = max(int((now - since).total_seconds()), 0)
+    for size, unit in ((86400, "d"), (3600, "h"), (60, "m")):
+        if seconds >= 2 * size:
+            return f"{seconds // size}{unit} ago"
+    return f"{seconds}s ago"

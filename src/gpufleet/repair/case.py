@@ -24,6 +24,11 @@ FEATURE = "repair"
 OURS = {ACTION_LABEL: FEATURE}
 
 
+def plan_for(plans: Sequence[GPURecoveryPlan], gpu: GPU, labels: dict[str, str]) -> GPURecoveryPlan | None:
+    selecting = (each for each in plans if not each.deleting and each.selects(gpu, labels))
+    return min(selecting, key=lambda plan: plan.name, default=None)
+
+
 @dataclass(frozen=True)
 class NodeView:
     """All that bears on the repairs of one node. `taint_rules` is None where the cluster has no such API."""
@@ -67,8 +72,7 @@ class NodeView:
         return self.node.status.node_info.boot_id if self.node else ""
 
     def plan_for(self, gpu: GPU) -> GPURecoveryPlan | None:
-        selecting = (each for each in self.plans if not each.deleting and each.selects(gpu, self.labels))
-        return min(selecting, key=lambda plan: plan.name, default=None)
+        return plan_for(self.plans, gpu, self.labels)
 
     def faults_of(self, gpu: GPU, plan: GPURecoveryPlan | None) -> list[Fault]:
         incidents = triggers.incidents_of(gpu, self.gpu_node) if self.gpu_node else []

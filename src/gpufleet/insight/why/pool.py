@@ -1,0 +1,150 @@
+"""Why the pool has nothing for a claim, from what the operator wrote on its slices."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from gpufleet.api.core import Node
+from gpufleet.api.lease import GPULease, lease_name
+from gpufleet.api.names import Allocator
+from gpufleet.api.pool import POOL_DRIVER, SUPPLY_ANNOTATION, TYPE_ATTRIBUTE, TYPE_LABEL, ZONE_ATTRIBUTE, Supply, slug
+from gpufleet.insight.sources import Sources
+from gpufleet.insight.why import gpus, pods
+from gpufleet.insight.why.answer import Link, Verdict
+from gpufleet.insight.why.candidates import MAX_TERMS, label_selector, placements, troubled_nodes
+from gpufleet.insight.why.demand import Want
+from gpufleet.insight.why.finding import Finding, counted, ends_at, kubectl, link, some, unreadable
+from gpufleet.insight.why.objects import Claim, Pod, PoolSlice
+from gpufleet.insight.why.scene import MAX_EXAMPLES, read_all_of, read_scene, with_causes
+
+MAX_SLICES = 32
+MAX_LEASES = 50
+
+
+class Pool(NamedTuple):
+    name: str
+    supply: Supply
+    # Of the nodes that may use it.
+    selector: str
+
+    @property
+    def link(self) -> Link:
+        supply = self.supply
+        lost = [
+            f"{supply.withheld} withheld" * bool(supply.withheld),
+            f"{supply.silent} on silent hosts" * bool(supply.silent),
+        ]
+        offers = f"offers {counted(supply.offered, 'GPU')} from {counted(supply.hosts, 'host')}"
+        return link(f"pool/{self.name}", ", ".join(filter(None, [offers, *lost])))
+
+
+async def follow_pool(sources: Sources, pod: Pod, want: Want, blamed: bool) -> Finding | None:
+    """None if the pool is not what is short. `blamed` says that the scheduler could not allocate the claim."""
+    gpu_type, zone = (
+        want.selection.value_of(f"{POOL_DRIVER}/{key}") if want.selection else ""
+        for key in (TYPE_ATTRIBUTE, ZONE_ATTRIBUTE)
+    )
+    gpu_type = gpu_type or ("" if want.selection else want.resource.partition("/")[2])
+    labels = f"{TYPE_LABEL}={slug(gpu_type)}" if gpu_type else ""
+    listed = await sources.first(PoolSlice, MAX_SLICES, labels=labels, fields=f"spec.driver={POOL_DRIVER}")
+    if listed is None:
+        return unreadable("the pool's slices")
+    pools = [each for each in _pools(listed[0]) if zone in ("", each.supply.zone)]
+    if not pools:
+        which = f"{gpu_type} GPUs" if gpu_type else "GPUs"
+        then = (
+            "A pool appears when a node with the allocator 'pool' has enrolled and the operator reaches the registry."
+        )
+        look = kubectl("see each node's allocator", "get", "gpunodes")
+        here = link("pool", f"has no slice of {which}" + (f" in zone {zone}" if zone else ""))
+        return ends_at(here, Verdict.UNKNOWN if listed[1] else Verdict.BLOCKED, f"the pool has no {which}", then, look)
+    usable = await asyncio.gather(*(_is_in_reach(sources, pod, each) for each in pools))
+    best = max(zip(usable, pools, strict=True), key=lambda pair: (pair[0], pair[1].supply.offered))[1]
+    if not any(usable):
+        cause = f"no node that it may use is in the pool's zone {some(sorted({each.supply.zone for each in pools}))}"
+        return ends_at(best.link, Verdict.BLOCKED, cause, f"Only nodes with {best.selector} can use this pool.")
+    if best.supply.offered < want.count:
+        return await _too_few(sources, best, want.count)
+    return await _taken(sources, best) if blamed else None
+
+
+def _pools(slices: list[PoolSlice]) -> list[Pool]:
+    pools = {}
+    for each in slices:
+        try:
+            supply = msgspec.json.decode(each.metadata.annotations.get(SUPPLY_ANNOTATION, ""), type=Supply)
+        except msgspec.DecodeError:
+            continue
+        requirements = [one for term in each.spec.node_selector.node_selector_terms for one in term.match_expressions]
+        pools[each.spec.pool.name] = Pool(each.spec.pool.name, supply, label_selector({}, requirements))
+    return list(pools.values())
+
+
+async def _is_in_reach(sources: Sources, pod: Pod, pool: Pool) -> bool:
+    for labels, fields in placements(pod)[:MAX_TERMS]:
+        found = await sources.first(Node, 1, labels=",".join(filter(None, [labels, pool.selector])), fields=fields)
+        if found is None or found[0]:
+            return True
+    return False
+
+
+async def _too_few(sources: Sources, pool: Pool, count: int) -> Finding:
+    supply = pool.supply
+    for name in await troubled_nodes(sources) if supply.withheld else ():
+        scene = await read_scene(sources, name)
+        serves = (
+            scene.gpu_node
+            and scene.gpu_node.status.allocator == Allocator.POOL
+            and supply.zone in scene.labels.values()
+        )
+        if serves and (found := gpus.node_troubles(await with_causes(sources, scene))):
+            return found.after(pool.link)
+    cause = f"pool {pool.name} offers {counted(supply.offered, 'GPU')}, and it needs {count}"
+    if not supply.offered:
+        cause = f"pool {pool.name} is empty"
+    then = "It is scheduled when the pool offers enough. One claim never gets the same GPU twice."
+    if supply.silent:
+        cause, then = (
+            f"{cause}: hosts have stopped reporting",
+            "Their GPUs return when their gates reach the registry again.",
+        )
+    look = kubectl(
+        "see the gates",
+        "get",
+        "pods",
+        "-A",
+        "-o",
+        "wide",
+        "-l",
+        "app.kubernetes.io/name=gpufleet,app.kubernetes.io/component=gate",
+    )
+    return ends_at(pool.link, Verdict.BLOCKED, cause, then, look)
+
+
+async def _taken(sources: Sources, pool: Pool) -> Finding:
+    listed = await sources.first(GPULease, MAX_LEASES)
+    ours = (pool.supply.zone, pool.supply.gpu_type.lower())
+    leases = [
+        each.spec for each in (listed[0] if listed else ()) if (each.spec.zone, each.spec.gpu_type.lower()) == ours
+    ]
+    users = sorted({f"{each.claim.namespace}/{pod.name}" for each in leases for pod in each.consumers})
+    here = pool.link
+    here.evidence = [f"in use by {some(users)}"] if users else []
+    look = kubectl("see who has them", "get", "gpuleases")
+    cause = f"too few slots of pool {pool.name} are free"
+    return ends_at(here, Verdict.WAITING, cause, "It is scheduled when enough of their pods have ended.", look)
+
+
+async def follow_servers(sources: Sources, pod: Pod, claims: Sequence[Claim]) -> Finding | None:
+    """What is wrong with the pooled GPUs that a pod has, on the nodes that serve them."""
+    for claim in (each for each in claims if any(device.driver == POOL_DRIVER for device in each.devices)):
+        lease = await sources.get(GPULease, lease_name(claim.metadata.uid, pod.spec.node_name))
+        if not isinstance(lease, GPULease):
+            continue
+        for server in lease.spec.servers[:MAX_EXAMPLES]:
+            scene = await read_all_of(sources, server.node)
+            if found := pods.threat_to(scene, pod, [gpu for gpu in scene.gpus if gpu.uuid in server.gpus]):
+                return found.after(link(lease, f"has {counted(len(server.gpus), 'GPU')} of {server.node}"))
+    return None

@@ -1,0 +1,86 @@
+"""From a faulty GPU to its repair, and to what that waits for. No I/O."""
+
+from gpufleet.api.gpunode import GPU
+from gpufleet.api.health import Action
+from gpufleet.api.repair import GPURepair, RepairPhase
+from gpufleet.insight.why import holds, machine, policy, work
+from gpufleet.insight.why.answer import Link, Verdict
+from gpufleet.insight.why.finding import Finding, at, counted, ends_at, gpufleet, kubectl, link, unreadable
+from gpufleet.insight.why.scene import Scene
+from gpufleet.repair.case import plan_for
+
+
+def follow_fault(scene: Scene, gpu: GPU, fault: Link, need: Action | None) -> Finding:
+    """`fault` is the GPU's own link. `need` is None for a vendor's taint."""
+    repair = next((each for each in scene.repairs if each.spec.pci == gpu.pci and not each.finished), None)
+    if repair:
+        return _follow_repair(scene, gpu, repair).after(fault)
+    if scene.unread & {"gpurepairs", "gpurecoveryplans"}:
+        return unreadable(f"{scene.title(gpu)} is faulty, and its repair").after(fault)
+    if plan := plan_for(scene.plans, gpu, scene.labels):
+        if down := machine.not_ready(scene):
+            return down.after(fault)
+        here = link(plan, "selects this GPU, and has opened no repair")
+        then = "A running operator opens one within seconds, or after the time that an AMD GPU gets to reset itself."
+        if need is None:
+            then = "It opens one only for the taints that the plan lists."
+        verdict = Verdict.WAITING if need else Verdict.BLOCKED
+        return ends_at(here, verdict, f"{scene.title(gpu)} is faulty, and has no repair yet", then).after(fault)
+    by_hand = {Action.REBOOT: "reboot the node", Action.REPLACE: "replace the card"}.get(need or Action.RESET)
+    cause = f"{scene.title(gpu)} is faulty, and no GPURecoveryPlan selects it"
+    found = ends_at(
+        fault, Verdict.BLOCKED, cause, f"Nothing repairs it. Apply a plan, or {by_hand or 'reset it'} by hand."
+    )
+    held = next((each for each in scene.holds if each.targets(gpu)), None)
+    if held:
+        found = found.noting(holds.follow_hold(scene, held).cause)
+    elif by_hand:
+        return found.offering(gpufleet("drain the node first", "hold", scene.name, "--scope", "node", "--wait"))
+    else:
+        found = found.offering(gpufleet("free the GPU for a reset", "hold", scene.name, gpu.pci, "--wait"))
+    name = held.name if held else scene.name
+    return found.offering(gpufleet("afterwards, check it and put it back", "release", name, "--check"))
+
+
+def _follow_repair(scene: Scene, gpu: GPU, repair: GPURepair) -> Finding:
+    status, title = repair.status, scene.title(gpu)
+    made = status.made
+    since = status.since or (made[-1].finished_at if made else repair.metadata.creation_timestamp)
+    tried = [f"{each.action} #{each.number}: {each.outcome}: {each.message}" for each in made[-3:]]
+    if status.phase is RepairPhase.NEEDS_APPROVAL:
+        return ends_at(
+            link(repair, f"wants a {status.action}, which nothing has approved", since, *tried),
+            Verdict.BLOCKED,
+            f"the {status.action} for {title} waits for approval",
+            f"Once approved, gpufleet evicts what the {status.action} would disturb, runs it, and checks the GPU.",
+            gpufleet(f"approve one {status.action}", "approve", repair.name),
+        )
+    if status.phase is RepairPhase.NEEDS_REPLACEMENT:
+        serial = f" (serial number {gpu.serial})" if gpu.serial else ""
+        return ends_at(
+            link(repair, f"has given up after {counted(len(made), 'attempt')}", since, status.message, *tried),
+            Verdict.BLOCKED,
+            f"{title} needs replacement{serial}",
+            "It stays fenced until the fault goes or another card takes its slot.",
+            gpufleet("get the record for the vendor", "history", f"{scene.name}/{gpu.pci}"),
+            gpufleet("or try a reboot, which drains the node", "approve", repair.name, "--action", "reboot"),
+        )
+    if status.attempt:
+        hold = scene.hold(status.attempt.name)
+        if hold is None or hold.ready:
+            return work.attempt_of(scene, repair)
+        here = link(repair, f"waits for the hold for its {status.action}", status.attempt.started_at, *tried)
+        return holds.follow_hold(scene, hold).after(here)
+    stop = policy.halt_in(scene)
+    if stop and stop.message in status.message:
+        here = link(repair, f"would run a {status.action}", since, *tried)
+        return policy.follow_halt(scene, stop, f"the {status.action} for {title}").after(here)
+    here = link(repair, f"is {status.phase or 'new'}", since, status.message, *tried)
+    if down := machine.not_ready(scene) or machine.silent(scene):
+        return down.after(here)
+    cause = f"the repair of {title}: {status.message or 'the operator has yet to look at it'}"
+    if status.step or status.phase is None:
+        return ends_at(here, Verdict.WAITING, cause, f"It goes on at {at(status.deadline)}." if status.deadline else "")
+    return ends_at(
+        here, Verdict.BLOCKED, cause, "", kubectl("see the plan", "describe", "gpurecoveryplan", repair.spec.plan)
+    )
