@@ -27,10 +27,12 @@ _TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=10)
 class RegistryError(FleetError):
     """The status is 0 when no answer came, so the call may have been applied."""
 
-    def __init__(self, status: int, message: str, *, passing: bool = False) -> None:
+    def __init__(self, status: int, message: str, *, passing: bool = False, unsent: bool = False) -> None:
         super().__init__(message)
         self.status = status
         self.passing = passing
+        # Whether it is certain that no attempt took effect, so that there is nothing to undo.
+        self.changed_nothing = unsent or 400 <= status < 500
 
 
 class NoRoomError(RegistryError):
@@ -201,11 +203,12 @@ class Registry:
         headers: Mapping[str, str] | None = None,
         tolerate: tuple[int, ...] = (),
     ) -> bytes:
-        delays = list(self._delays)
+        delays, changed_nothing = list(self._delays), True
         while True:
             try:
                 return await self._send_once(method, path, body, self._bearer(bearer), headers or {})
             except RegistryError as error:
+                changed_nothing = error.changed_nothing = changed_nothing and (error.changed_nothing or method == "GET")
                 if error.status in tolerate:
                     return b""
                 if not (error.passing and delays):
@@ -236,10 +239,13 @@ class Registry:
                     if len(data) > MAX_REPLY_BYTES:
                         raise RegistryError(response.status, f"{self.url} sent more than {MAX_REPLY_BYTES >> 20} MiB")
         except aiohttp.ClientConnectorCertificateError as error:
-            raise RegistryError(0, f"the registry at {self.url} is not trusted: {error.certificate_error}") from None
+            said = f"the registry at {self.url} is not trusted: {error.certificate_error}"
+            raise RegistryError(0, said, unsent=True) from None
         except (aiohttp.ClientError, TimeoutError) as error:
             cause = str(error).replace(token, "***") or "timed out"
-            raise RegistryError(0, f"cannot reach the registry at {self.url}: {cause}", passing=True) from None
+            unsent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
+            said = f"cannot reach the registry at {self.url}: {cause}"
+            raise RegistryError(0, said, passing=True, unsent=unsent) from None
         status = response.status
         if 200 <= status < 300:
             return bytes(data)
