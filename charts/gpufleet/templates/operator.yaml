@@ -1,5 +1,6 @@
 {{- if .Values.operator.enabled }}
 {{- $operator := .Values.operator }}
+{{- $pool := .Values.pool | default dict }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -43,6 +44,26 @@ spec:
             - --image-pull-secret={{ .name }}
             {{- end }}
             - --lease-seconds={{ $operator.leaseSeconds }}
+            {{- if $pool.registry }}
+            - {{ printf "--pool-registry=%s" $pool.registry | quote }}
+            - --pool-token-file=/etc/gpufleet-pool/token/operator
+            {{- if $pool.caConfigMap }}
+            - --pool-ca-file=/etc/gpufleet-pool/ca/ca.crt
+            {{- end }}
+            {{- $flags := dict "transport" $pool.transport "install-url" ($pool.client).installUrl "zone-label" $pool.zoneLabel "poll-seconds" $pool.pollSeconds "orphan-grace-seconds" $pool.orphanGraceSeconds }}
+            {{- range $flag, $value := $flags }}
+            {{- if $value }}
+            - {{ printf "--pool-%s=%v" $flag $value | quote }}
+            {{- end }}
+            {{- end }}
+            {{- if eq (toString $pool.extendedResources) "false" }}
+            - --no-pool-extended-resources
+            {{- end }}
+            {{- /* The driver is in the node's process, so the pool is offered only where that runs. */}}
+            {{- range $key, $value := merge (dict) .Values.node.nodeSelector (dict "kubernetes.io/os" "linux") }}
+            - {{ printf "--pool-node-label=%s=%s" $key $value | quote }}
+            {{- end }}
+            {{- end }}
             {{- include "gpufleet.processArgs" . | nindent 12 }}
           env:
             - name: POD_NAME
@@ -61,4 +82,18 @@ spec:
             capabilities: {drop: [ALL]}
             seccompProfile: {type: RuntimeDefault}
           terminationMessagePolicy: FallbackToLogsOnError
+      {{- if $pool.registry }}
+          volumeMounts:
+            - {name: pool-token, mountPath: /etc/gpufleet-pool/token, readOnly: true}
+            {{- if $pool.caConfigMap }}
+            - {name: pool-ca, mountPath: /etc/gpufleet-pool/ca, readOnly: true}
+            {{- end }}
+      volumes:
+        # Optional, so that a missing token stops only the pool.
+        - name: pool-token
+          secret: {secretName: {{ $pool.tokenSecret | default "gpufleet-pool" | quote }}, items: [{key: operator, path: operator}], optional: true}
+        {{- with $pool.caConfigMap }}
+        - {name: pool-ca, configMap: {name: {{ quote . }}}}
+        {{- end }}
+      {{- end }}
 {{- end }}

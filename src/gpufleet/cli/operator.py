@@ -3,14 +3,22 @@
 import asyncio
 import secrets
 import socket
+from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from gpufleet.api.errors import InputError
 from gpufleet.cli.output import Context, Kubeconfig
 from gpufleet.cli.process_options import Level, Listen, LogLevel, WatchIdleSeconds
 
 LEASE = "gpufleet-operator"
+
+
+class Transport(StrEnum):
+    LUPINE = "lupine"
+    THUNDER = "thunder"
 
 
 def operator(
@@ -25,13 +33,31 @@ def operator(
         str | None,
         typer.Option(envvar="POD_NAME", help="Its name in the Lease, which no other running operator may have."),
     ] = None,
+    pool_registry: Annotated[
+        str, typer.Option(metavar="URL", help="The GPU pool's registry. With it, the pool is published here.")
+    ] = "",
+    pool_token_file: Annotated[Path | None, typer.Option(help="The operator's token for that registry.")] = None,
+    pool_ca_file: Annotated[Path | None, typer.Option(help="The private CA of the registry and the gates.")] = None,
+    pool_transport: Annotated[
+        Transport, typer.Option(case_sensitive=False, help="Whose client guests run.")
+    ] = Transport.LUPINE,
+    pool_install_url: Annotated[str, typer.Option(help="Thunder's installer, for guests. Default: their own.")] = "",
+    pool_zone_label: Annotated[str, typer.Option(help="Names a node's zone.")] = "topology.kubernetes.io/zone",
+    pool_node_label: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="Only nodes with it use the pool. May be repeated.")
+    ] = None,
+    pool_extended_resources: Annotated[bool, typer.Option(help="Let pods ask for pool.gpufleet.dev/TYPE.")] = True,
+    pool_poll_seconds: Annotated[float, typer.Option(min=0.1, help="How often to read the registry.")] = 10,
+    pool_orphan_grace_seconds: Annotated[
+        float, typer.Option(min=1, help="How long a lease outlives its claim or node before it is revoked.")
+    ] = 300,
     listen: Listen = "127.0.0.1:8080",
     log_level: LogLevel = Level.INFO,
     watch_idle_seconds: WatchIdleSeconds = 90,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
-    """Run the controllers for holds, repair, firmware and stacks. One replica leads, and the others stand by."""
+    """Run the controllers for holds, repair, firmware, stacks and the pool. One replica leads; others stand by."""
     from gpufleet.firmware import controller as firmware
     from gpufleet.holds import controller as holds
     from gpufleet.kube.election import Election
@@ -41,6 +67,25 @@ def operator(
     from gpufleet.stack import controller as stack
     from gpufleet.usage.fleet import Fleet
 
+    if bool(pool_registry) != bool(pool_token_file):
+        raise InputError("--pool-registry and --pool-token-file go together")
+    if pool_token_file:
+        from gpufleet.pool.operator import run as pool
+        from gpufleet.pool.operator.settings import PoolSettings, node_labels
+        from gpufleet.pool.registry import Registry
+
+        registry = Registry(pool_registry, pool_token_file, pool_ca_file)
+        pool_settings = PoolSettings(
+            zone_label=pool_zone_label,
+            node_selector=node_labels(pool_node_label or ()),
+            extended_resources=pool_extended_resources,
+            poll_seconds=pool_poll_seconds,
+            orphan_grace_seconds=pool_orphan_grace_seconds,
+            thunder=pool_transport is Transport.THUNDER,
+            install_url=pool_install_url,
+            ca_file=pool_ca_file,
+        )
+
     async def lead(process: Process) -> None:
         # Caches that are listed only now hold every write of the last leader.
         process.readiness = lambda: ["filling its caches"]
@@ -49,6 +94,8 @@ def operator(
         settings = OperatorSettings(namespace, action_image, tuple(image_pull_secret or ()), host_root)
         stack.start(process, fleet, settings)
         firmware.start(process, fleet, settings)
+        if pool_registry:
+            process.spawn(pool.run(process, fleet.nodes, registry, pool_settings))
         await repair.start(
             process, fleet, namespace, action_image, host_root=host_root, pull_secrets=image_pull_secret or ()
         )

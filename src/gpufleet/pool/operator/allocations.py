@@ -1,0 +1,66 @@
+"""Which slots claims have been allocated. Of all the fleet's claims, it keeps only that."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+
+from gpufleet.api.pool import POOL_DRIVER
+from gpufleet.api.resource import ResourceClaim
+from gpufleet.kube.controller import Controller
+from gpufleet.kube.process import Process
+
+Slots = tuple[tuple[str, str], ...]
+
+
+def pooled_slots(claim: ResourceClaim) -> Slots:
+    return tuple((device.pool, device.device) for device in claim.devices if device.driver == POOL_DRIVER)
+
+
+class Allocations:
+    def __init__(self, process: Process) -> None:
+        self.synced = asyncio.Event()
+        # Each is told the UID of a claim whose slots have changed.
+        self.subscribers: list[Callable[[str], None]] = []
+        self._client = process.client
+        self._slots: dict[str, Slots] = {}
+        self._heard_while_listing: set[str] | None = None
+        listing = Controller("pool-allocations", self._list, max_backoff_seconds=10)
+        process.feed(ResourceClaim, self._changed, lambda: listing.queue.add("claims"))
+        process.spawn(listing.run())
+
+    def __contains__(self, claim_uid: str) -> bool:
+        return claim_uid in self._slots
+
+    def by_pool(self) -> dict[str, set[str]]:
+        found = defaultdict(set)
+        for slots in self._slots.values():
+            for pool, slot in slots:
+                found[pool].add(slot)
+        return dict(found)
+
+    def _changed(self, claim: ResourceClaim, gone: bool) -> None:
+        if self._heard_while_listing is not None:
+            self._heard_while_listing.add(claim.metadata.uid)
+        self._store(claim.metadata.uid, () if gone else pooled_slots(claim))
+
+    def _store(self, uid: str, slots: Slots) -> None:
+        if self._slots.get(uid, ()) == slots:
+            return
+        if slots:
+            self._slots[uid] = slots
+        else:
+            del self._slots[uid]
+        for on_change in self.subscribers:
+            on_change(uid)
+
+    async def _list(self, _: str) -> None:
+        """The feed has the last word on each claim that it mentions meanwhile."""
+        heard = self._heard_while_listing = set()
+        try:
+            claims = self._client.each(ResourceClaim)
+            listed = {claim.metadata.uid: slots async for claim in claims if (slots := pooled_slots(claim))}
+        finally:
+            self._heard_while_listing = None
+        for uid in (listed.keys() | self._slots.keys()) - heard:
+            self._store(uid, listed.get(uid, ()))
+        self.synced.set()

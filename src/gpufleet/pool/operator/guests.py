@@ -1,0 +1,118 @@
+"""The Secret from which a virtual machine becomes a client. It has a token of its own, which ends with the lease."""
+
+from http import HTTPStatus
+from shlex import quote
+
+import msgspec
+
+from gpufleet.api.config import Secret
+from gpufleet.api.lease import GUEST_FINALIZER, GUEST_READY, GPULease, GPULeaseStatus
+from gpufleet.api.meta import condition, is_true, stamp_conditions
+from gpufleet.api.pool import guest_secret_name
+from gpufleet.kube.client import ApiError, Client
+from gpufleet.kube.controller import now
+from gpufleet.kube.finalizers import add_finalizer, remove_finalizer
+from gpufleet.kube.informer import Informer
+from gpufleet.pool.operator.settings import PoolSettings
+from gpufleet.pool.operator.slices import LABELS
+from gpufleet.pool.protocol import Enrolment
+from gpufleet.pool.registry import Registry, RegistryError
+
+# A guest may boot long after its pod has started.
+TOKEN_SECONDS = 86400
+THUNDER_INSTALLER = "https://get.thundercompute.com/install.sh"
+
+
+def thunder_script(install_url: str, registry_url: str) -> str:
+    """Runs as root in the guest."""
+    return f"""#!/bin/sh
+set -eu
+file=${{THUNDER_ENROLLMENT_TOKEN_FILE:-/mnt/thunder-setup/enrollment-token}}
+[ -s "$file" ] || {{ echo "there is no enrolment token in $file" >&2; exit 1; }}
+installer=$(curl -fsSL -- {quote(install_url or THUNDER_INSTALLER)})
+THUNDER_ENROLLMENT_TOKEN=$(cat "$file")
+export THUNDER_ENROLLMENT_TOKEN THUNDER_INSTALL_MODE=client THUNDER_NOWARN=1 THUNDER_CENTRAL_URL={quote(registry_url)}
+printf '%s\\n' "$installer" | sh
+"""
+
+
+def lupine_environment(enrolment: Enrolment) -> str:
+    servers = ",".join(server.endpoint for server in enrolment.servers)
+    return f"LUPINE_SERVER={quote(servers)}\nLUPINE_SESSION={quote(enrolment.auth_token)}\n"
+
+
+class Guests:
+    def __init__(self, client: Client, registry: Registry, leases: Informer[GPULease], settings: PoolSettings) -> None:
+        self._client, self._registry, self._leases, self._settings = client, registry, leases, settings
+
+    async def provide(self, lease: GPULease) -> float | None:
+        """Returns when to try again."""
+        # Until the node has its client, the lease may yet be undone.
+        wanted = lease.spec.guest_secret and lease.spec.client_id and not lease.deleting
+        if not wanted or is_true(lease.status.conditions, GUEST_READY):
+            return None
+        namespace, name = lease.spec.claim.namespace, guest_secret_name(lease.spec.claim.name)
+        try:
+            existing = await self._client.get(Secret, name, namespace)
+            if existing and not lease.owns(existing):
+                return await self._fail(lease, "NameTaken", f"the Secret {existing.key} belongs to something else")
+            if not existing:
+                lease = await add_finalizer(self._client, lease, GUEST_FINALIZER)
+                lease, token = await self._mint(lease)
+                metadata = {"name": name, "namespace": namespace, "labels": LABELS}
+                owned = {"ownerReferences": [msgspec.to_builtins(lease.as_owner())]}
+                files = await self._files(lease, token)
+                await self._client.create(Secret, {"metadata": metadata | owned, "stringData": files})
+        except RegistryError as error:
+            return await self._fail(lease, "RegistryFailed", str(error))
+        except ApiError as error:
+            if error.status != HTTPStatus.FORBIDDEN:
+                raise
+            return await self._fail(lease, "Forbidden", f"is {namespace} among pool.guestNamespaces? {error}")
+        await self._report(lease, True, "Written", f"it is {namespace}/{name}")
+        return None
+
+    async def withdraw(self, lease: GPULease) -> GPULease:
+        if GUEST_FINALIZER not in lease.metadata.finalizers:
+            return lease
+        await self._registry.revoke(key=lease.guest_mint_key, token_id=lease.status.guest_token_id)
+        claim = lease.spec.claim
+        try:
+            secret = await self._client.get(Secret, guest_secret_name(claim.name), claim.namespace)
+            if secret and lease.owns(secret):
+                await self._client.delete(secret)
+        except ApiError as error:
+            # Without the right to it, the Secret goes with its owner.
+            if error.status != HTTPStatus.FORBIDDEN:
+                raise
+        return await remove_finalizer(self._client, lease, GUEST_FINALIZER)
+
+    async def _mint(self, lease: GPULease) -> tuple[GPULease, str]:
+        spec, key, earlier = lease.spec, lease.guest_mint_key, lease.status.guest_token_id
+        token = await self._registry.mint(
+            spec.zone, spec.gpu_type, spec.gpu_count, key=key, group=spec.claim.uid, seconds=TOKEN_SECONDS
+        )
+        if earlier != token.enrollment_token_id:
+            if earlier:  # Thunder's registry mints another each time
+                await self._registry.revoke(key=key, token_id=earlier)
+            status = msgspec.structs.replace(lease.status, guest_token_id=token.enrollment_token_id)
+            lease = await self._client.replace_status(lease, status)
+        return lease, token.enrollment_token
+
+    async def _files(self, lease: GPULease, token: str) -> dict[str, str]:
+        settings, claim = self._settings, lease.spec.claim
+        files = {"enrollment-token": token} | ({"ca.crt": settings.ca_file.read_text()} if settings.ca_file else {})
+        if settings.thunder:
+            return files | {"install-thunder-client.sh": thunder_script(settings.install_url, self._registry.url)}
+        enrolment = await self._registry.redeem(token, f"{claim.namespace}/{claim.name}"[:245] + " (guest)")
+        return files | {"lupine.env": lupine_environment(enrolment)}
+
+    async def _fail(self, lease: GPULease, reason: str, message: str) -> float:
+        await self._report(lease, False, reason, message)
+        return self._settings.poll_seconds
+
+    async def _report(self, lease: GPULease, ready: bool, reason: str, message: str) -> None:
+        conditions = stamp_conditions([condition(GUEST_READY, ready, reason, message)], lease.status.conditions, now())
+        if conditions != lease.status.conditions:
+            status = GPULeaseStatus(lease.metadata.generation, conditions, lease.status.guest_token_id)
+            await self._leases.catch_up(await self._client.replace_status(lease, status))

@@ -1,0 +1,158 @@
+"""The ResourceSlices and DeviceClasses that publish a pool. A device is a slot, and stands for no particular GPU."""
+
+import json
+from collections.abc import Collection, Iterable, Sequence
+from itertools import chain, count
+from typing import Any
+
+import msgspec
+
+from gpufleet.api.meta import Kind, Manifest, Model, Object
+from gpufleet.api.pool import (
+    POOL_DRIVER,
+    SUPPLY_ANNOTATION,
+    TYPE_ATTRIBUTE,
+    TYPE_LABEL,
+    ZONE_ATTRIBUTE,
+    ZONE_LABEL,
+    Supply,
+    slug,
+)
+from gpufleet.api.resource import Pool, ResourceSlice
+from gpufleet.pool.operator.settings import PoolSettings
+from gpufleet.pool.operator.supply import Stock
+
+DEVICES_PER_SLICE = 128
+LABELS = {
+    "app.kubernetes.io/name": "gpufleet",
+    "app.kubernetes.io/component": "pool",
+    "app.kubernetes.io/managed-by": "gpufleet-operator",
+}
+
+
+class _Slot(Model, gc=False):
+    name: str
+
+
+class _SliceSpec(Model):
+    pool: Pool
+    node_selector: Any = None
+    devices: tuple[_Slot, ...] | None = None
+
+
+class PoolSlice(Object, kw_only=True):
+    KIND = ResourceSlice.KIND
+    spec: _SliceSpec
+
+    @property
+    def slots(self) -> list[str]:
+        return [slot.name for slot in self.spec.devices or ()]
+
+    @property
+    def supply(self) -> Supply | None:
+        try:
+            return msgspec.json.decode(self.metadata.annotations.get(SUPPLY_ANNOTATION, ""), type=Supply)
+        except msgspec.DecodeError:
+            return None
+
+
+class DeviceClass(Object, kw_only=True):
+    KIND = Kind("resource.k8s.io/v1", "DeviceClass", "deviceclasses")
+    spec: dict[str, Any] = {}
+
+
+def is_ours(item: Object) -> bool:
+    return LABELS.items() <= item.metadata.labels.items()
+
+
+def choose_slots(stock: Stock, allocated: Collection[str], published: Iterable[str]) -> list[str]:
+    """Every allocated slot, then those already published, so that none is dropped for another."""
+    chosen, stem = set(allocated), slug(stock.supply.gpu_type, 55)
+    for name in chain(sorted(published, key=_in_order), (f"{stem}-{index}" for index in count())):
+        if len(chosen) >= stock.slots:
+            break
+        chosen.add(name)
+    return sorted(chosen, key=_in_order)
+
+
+def _in_order(name: str) -> tuple[int, str]:
+    return len(name), name
+
+
+def slice_changes(
+    pool: str, stock: Stock, allocated: Collection[str], existing: Sequence[PoolSlice], settings: PoolSettings
+) -> tuple[list[Manifest], list[PoolSlice]]:
+    """What to apply, then what to delete. A pool with no slots keeps one slice, which says why."""
+    slots = choose_slots(stock, allocated, (slot for each in existing for slot in each.slots))
+    shards = {
+        f"pool.{pool.replace('/', '.')}.{number}": slots[start : start + DEVICES_PER_SLICE]
+        for number, start in enumerate(range(0, len(slots) or 1, DEVICES_PER_SLICE))
+    }
+    selector, old = _node_selector(stock.supply.zone, settings), {each.name: each for each in existing}
+    described = Pool(pool, max((each.spec.pool.generation for each in existing), default=0), len(shards))
+    unchanged = all(
+        name in old
+        and (old[name].spec.pool, old[name].spec.node_selector, old[name].slots) == (described, selector, own)
+        for name, own in shards.items()
+    )
+    if not unchanged:
+        described = Pool(pool, described.generation + 1, len(shards))
+    wanted = [
+        _slice(name, described, stock.supply, selector, own)
+        for name, own in shards.items()
+        if not unchanged or old[name].supply != stock.supply or not is_ours(old[name])
+    ]
+    return wanted, [each for each in existing if each.name not in shards]
+
+
+def _node_selector(zone: str, settings: PoolSettings) -> Manifest:
+    labels = sorted((settings.node_selector | {settings.zone_label: zone}).items())
+    return {
+        "nodeSelectorTerms": [{"matchExpressions": [{"key": k, "operator": "In", "values": [v]} for k, v in labels]}]
+    }
+
+
+def _slice(name: str, pool: Pool, supply: Supply, selector: Manifest, slots: list[str]) -> Manifest:
+    attributes = {ZONE_ATTRIBUTE: {"string": supply.zone}, TYPE_ATTRIBUTE: {"string": supply.gpu_type.upper()}}
+    return {
+        "apiVersion": PoolSlice.KIND.api_version,
+        "kind": PoolSlice.KIND.name,
+        "metadata": {
+            "name": name,
+            "labels": LABELS | dict(zip((ZONE_LABEL, TYPE_LABEL), pool.name.split("/"), strict=True)),
+            "annotations": {SUPPLY_ANNOTATION: msgspec.json.encode(supply).decode()},
+        },
+        "spec": {
+            "driver": POOL_DRIVER,
+            "pool": msgspec.to_builtins(pool),
+            "nodeSelector": selector,
+            "devices": [{"name": slot, "attributes": attributes} for slot in slots],
+        },
+    }
+
+
+def device_classes(gpu_types: Iterable[str], settings: PoolSettings) -> list[Manifest]:
+    """One for any pooled GPU, and one for each type, as an extended resource cannot choose among a class's devices."""
+    pooled = f'device.driver == "{POOL_DRIVER}"'
+    classes = [_device_class(POOL_DRIVER, pooled)]
+    for name, gpu_type in {slug(each): each for each in sorted(gpu_types)}.items():
+        literal = json.dumps(gpu_type.upper(), ensure_ascii=False)
+        expression = f'{pooled} && device.attributes["{POOL_DRIVER}"].{TYPE_ATTRIBUTE} == {literal}'
+        extended = {"extendedResourceName": f"{POOL_DRIVER}/{name}"} if settings.extended_resources else {}
+        classes.append(_device_class(f"{name}.{POOL_DRIVER}", expression, **extended))
+    return classes
+
+
+def _device_class(name: str, expression: str, **more: str) -> Manifest:
+    return {
+        "apiVersion": DeviceClass.KIND.api_version,
+        "kind": DeviceClass.KIND.name,
+        "metadata": {"name": name, "labels": LABELS},
+        "spec": {"selectors": [{"cel": {"expression": expression}}], **more},
+    }
+
+
+def class_is_current(stored: DeviceClass, wanted: Manifest, *, just_written: bool) -> bool:
+    """A cluster without DRAExtendedResource drops that field, which must not be written for ever."""
+    spec = wanted["spec"]
+    return bool(stored.spec == spec or (just_written and stored.spec == {"selectors": spec["selectors"]}))
