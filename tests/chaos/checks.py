@@ -1,0 +1,170 @@
+"""What must be true all through a run. Each check is a pure function from the evidence to its violations."""
+
+from collections import Counter, defaultdict
+
+from gpufleet.api.names import HELD_TAINT, device_name
+from tests.chaos.api import NAMESPACE
+from tests.chaos.evidence import dig
+
+
+def one_owner(evidence):
+    """No two containers have a GPU at once, and none has one while it is reset or its driver is replaced."""
+    for node, beats in evidence.beats.items():
+        first, latest = {}, {}
+        for beat in beats:
+            before = latest.get(beat.pci, beat)
+            if beat.start in first and before.start != beat.start:
+                yield f"GPU {beat.pci} of {node} had two owners: {' and '.join(sorted([before.pod, beat.pod]))}"
+            latest[beat.pci] = beat
+            for action in evidence.actions[node][first.setdefault(beat.start, beat).actions : beat.actions]:
+                if action == f"reset {beat.pci}" or action.startswith("load"):
+                    yield f"{node} did `{action}` while {beat.pod} had GPU {beat.pci}"
+
+
+def budget_holds(evidence):
+    """A node counts while it is closed, has a charged hold, or has a hold that a pod was evicted for."""
+    costly = set()
+    for change, objects, reasons in _with_evictions(evidence, "Node"):
+        costly.update(reasons or ())
+        out = {
+            node["metadata"]["name"]
+            for node in objects["Node"].values()
+            if any(taint["key"] == HELD_TAINT for taint in dig(node, "spec.taints", ()))
+        }
+        holds = objects["NodeHold"].items()
+        out |= {hold["spec"]["node"] for uid, hold in holds if uid in costly or dig(hold, "status.charged")}
+        if len(out) > evidence.budget:
+            yield f"{', '.join(sorted(out))} were out of service at once, at revision {change.revision}"
+            return
+
+
+def no_action_twice(evidence):
+    """The hardware is put through no more than was called for, and no Job or drain is repeated."""
+    for node, done in _done(evidence).items():
+        surplus = done - evidence.called_for[node]
+        # Each boot loads whichever driver the node has by then.
+        loads = {action: count for action, count in surplus.items() if action.startswith("load")}
+        if sum(loads.values()) <= done["reboot"]:
+            surplus -= loads
+        yield from (
+            f"{node} did `{action}` {count} more often than was called for" for action, count in surplus.items()
+        )
+    pods_of_job, drains = defaultdict(set), defaultdict(set)
+    for change in evidence.of("Pod", "NodeHold"):
+        if job := dig(change.object, "metadata.labels", {}).get("batch.kubernetes.io/job-name"):
+            pods_of_job[job].add(change.uid)
+        if change.kind == "NodeHold" and _takes_gpus(change.object):
+            drains[change.object["spec"]["node"], change.object["spec"]["owner"].partition("/")[0]].add(change.uid)
+    yield from (f"Job {job} had {len(pods)} pods" for job, pods in pods_of_job.items() if len(pods) > 1)
+    for (node, owner), holds in drains.items():
+        if verbs := {"repair": ("reset", "reboot"), "stack": ("load",)}.get(owner):
+            causes = sum(count for action, count in evidence.called_for[node].items() if action.startswith(verbs))
+            # The first driver is loaded with no drain.
+            if len(holds) > causes - (owner == "stack"):
+                yield f"{owner} drained {node} {len(holds)} times, which is more than was called for"
+
+
+def no_job_twice(evidence):
+    jobs_of_pod = defaultdict(list)
+    for number, job in sorted(evidence.slurm_jobs.items()):
+        jobs_of_pod[job.pod_uid].append(number)
+        if job.restarts:
+            yield f"Slurm job {number} was started again"
+    yield from (f"pod {uid} had the Slurm jobs {jobs}" for uid, jobs in jobs_of_pod.items() if len(jobs) > 1)
+
+
+def no_pod_disturbed(evidence):
+    """A user's pod keeps its containers until the run deletes it, or a hold on its GPU has it evicted."""
+    containers, leaving = defaultdict(set), set()
+    for change, _, reasons in _with_evictions(evidence):
+        pod = change.object
+        if not _is_users_pod(change) or change.uid in leaving:
+            continue
+        if reasons == []:
+            yield f"pod {change.name} was evicted with no hold on its GPU, at revision {change.revision}"
+        if reasons is not None or change.deleted or "deletionTimestamp" in pod["metadata"]:
+            leaving.add(change.uid)
+            if reasons is None and change.name not in evidence.deleted_pods:
+                yield f"pod {change.name} was deleted, and not by its user"
+            continue
+        if dig(pod, "status.phase") == "Failed":
+            yield f"pod {change.name} failed: {dig(pod, 'status.reason')}: {dig(pod, 'status.message')}"
+        for status in dig(pod, "status.containerStatuses", ()):
+            containers[change.uid] |= {status.get("containerID")} - {None, ""}
+            if status["restartCount"] or len(containers[change.uid]) > 1:
+                yield f"the container of pod {change.name} was restarted"
+    starts = Counter(pod for pod, _ in {beat[:2] for beats in evidence.beats.values() for beat in beats})
+    yield from (f"the container of pod {pod} was restarted" for pod, count in starts.items() if count > 1)
+
+
+CHECKS = (one_owner, budget_holds, no_action_twice, no_job_twice, no_pod_disturbed)
+
+
+def violations(evidence):
+    return list(dict.fromkeys(each for check in CHECKS for each in check(evidence)))
+
+
+def evictions(evidence):
+    return [change.name for change, _, reasons in _with_evictions(evidence) if reasons is not None]
+
+
+def lack_of_progress(evidence):
+    """The kinds of work that never got done. A run in which nothing happens would pass every other check."""
+    done = _done(evidence)
+    last_states = [job.state for job in evidence.slurm_jobs.values()]
+    owners = defaultdict(set)
+    for node, beats in evidence.beats.items():
+        for beat in beats:
+            owners[node, beat.pci].add(beat.pod)
+    kinds = {
+        "a GPU went from one pod to the next": any(len(pods) > 1 for pods in owners.values()),
+        "a pod was evicted": evictions(evidence),
+        "a GPU was repaired": any(each.startswith(("reset", "reboot")) for it in done.values() for each in it),
+        "every node had two drivers": all(sum(each.startswith("load") for each in it) > 1 for it in done.values()),
+        "the hardware did all that was called for": not any(evidence.called_for[node] - done[node] for node in done),
+        "a Slurm job ran to its end": "COMPLETED" in last_states,
+        "a Slurm job was cancelled": "CANCELLED" in last_states,
+        "every Slurm job was seen": len(last_states) == max(evidence.slurm_jobs, default=0),
+    }
+    return [kind for kind, happened in kinds.items() if not happened]
+
+
+def _done(evidence):
+    """By node: the hardware's own record, and a reboot for each new boot id that the kubelet has reported."""
+    boots = defaultdict(set)
+    for change in evidence.of("Node"):
+        boots[change.name].add(dig(change.object, "status.nodeInfo.bootID"))
+    return {node: Counter(it + ["reboot"] * (len(boots[node]) - 1)) for node, it in evidence.actions.items()}
+
+
+def _is_users_pod(change):
+    return change.kind == "Pod" and change.object["metadata"]["namespace"] == NAMESPACE
+
+
+def _takes_gpus(hold):
+    return dig(hold, "status.phase") in ("Draining", "Ready") and hold["spec"]["scope"] != "Close"
+
+
+def _with_evictions(evidence, *more_kinds):
+    """Each change and the objects after it. For a pod's eviction, also the UIDs of the holds that call for it."""
+    gpus, evicted = defaultdict(set), set()
+    for change, objects in evidence.replay("Pod", "ResourceClaim", "NodeHold", *more_kinds):
+        item, reasons = change.object, None
+        for user in dig(item, "status.reservedFor", ()):
+            results = dig(item, "status.allocation.devices.results", ())
+            gpus[user["uid"]] |= {(each["pool"], each["device"]) for each in results}
+        conditions = dig(item, "status.conditions", ()) if _is_users_pod(change) else ()
+        if change.uid not in evicted and any(each.get("reason") == "EvictionByEvictionAPI" for each in conditions):
+            evicted.add(change.uid)
+            reasons = [uid for uid, hold in objects["NodeHold"].items() if _calls_for(hold, item, gpus[change.uid])]
+        yield change, objects, reasons
+
+
+def _calls_for(hold, pod, gpus):
+    spec = hold["spec"]
+    if not _takes_gpus(hold):
+        return False
+    if spec["scope"] == "Devices":
+        return any((spec["node"], device_name(pci)) in gpus for pci in spec["devices"])
+    on_the_node = spec["scope"] == "Node" and dig(pod, "spec.nodeName") == spec["node"]
+    return on_the_node or any(node == spec["node"] for node, _ in gpus)

@@ -1,0 +1,119 @@
+"""The lab that is put through a run, and the ways in which its users act on it."""
+
+import json
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+
+from gpufleet.api.names import API_VERSION
+from gpufleet.kube.client import Client
+from gpufleet.lab import operands
+from gpufleet.lab.hardware.standins.nvidia_driver import remove_host_driver
+from gpufleet.lab.lab import LabOptions
+from tests.chaos import pods
+from tests.chaos.api import NAMESPACE, Api, until
+from tests.chaos.evidence import Evidence, dig
+from tests.chaos.history import History
+from tests.support import kubectl
+
+BUDGET = 1
+DRIVERS = ("570.86.15", "580.65.06")
+STACK = "nvidia"
+OPTIONS = LabOptions(
+    nodes=2,
+    gpus=("h100",) * 2,
+    simulated=False,
+    addons=("slurm",),
+    values={
+        "policy": {"maxUnavailable": BUDGET},
+        "node": {"pollSeconds": 2},
+        "operator": {"replicas": 2, "leaseSeconds": 10},
+    },
+)
+PLAN = {
+    "apiVersion": API_VERSION,
+    "kind": "GPURecoveryPlan",
+    "metadata": {"name": "all"},
+    "spec": {
+        # A second attempt is allowed, so that one which is made without need shows.
+        "ladder": [{"action": "reset", "attempts": 5}, {"action": "reboot", "attempts": 5}],
+        "approvals": [{"id": "all", "standing": True, "actions": ["reset", "reboot"]}],
+        "timeouts": {"settleSeconds": 1},
+        "windowSeconds": 1,
+    },
+}
+
+
+def furnish(lab):
+    """Gives a lab that is up its stack, its plan and its claim templates."""
+    with ThreadPoolExecutor() as threads:
+        work = [threads.submit(_shorten_back_off, lab, node) for node in lab.options.node_names]
+        work += [threads.submit(operands.push_driver, lab, version) for version in DRIVERS]
+        operands.push_operands(lab)
+        for each in work:
+            each.result()
+    for node in lab.options.node_names:
+        remove_host_driver(lab.machine(node))
+    # Faults come on purpose, and must not halt the rollout.
+    stack = operands.stack(lab, DRIVERS[0], STACK, upgrade={"canary": 0, "maxParallel": "100%", "maxFailures": "100%"})
+    items = {"apiVersion": "v1", "kind": "List", "items": [stack, PLAN, *pods.CLAIM_TEMPLATES]}
+    kubectl(lab.kubeconfig, "create", "--validate=false", "-f-", input=json.dumps(items))
+
+
+def _shorten_back_off(lab, node):
+    """Otherwise a container that is killed often waits five minutes each time, and a run tests little."""
+    file = lab.node_path(node, "/etc/kubernetes/kubelet.json")
+    config = json.loads(file.read_text())
+    config["featureGates"]["KubeletCrashLoopBackOffMax"] = True
+    file.write_text(json.dumps(config | {"crashLoopBackOff": {"maxContainerRestartPeriod": "2s"}}))
+    lab.restart_kubelet(node)
+
+
+class Cluster:
+    def __init__(self, lab, client):
+        self.lab, self.api = lab, Api(client)
+        self.evidence = Evidence(BUDGET)
+        self.history = History(self.api, self.evidence.changes)
+        self.machines = {node: machine for node in lab.options.node_names if (machine := lab.machine(node)).cards}
+
+    @classmethod
+    @asynccontextmanager
+    async def watched(cls, lab):
+        """Starts from a stack that is ready. What the hardware has been through by then is taken as called for."""
+        async with Client("tests", lab.kubeconfig) as client:
+            cluster = cls(lab, client)
+            async with cluster.history.recording():
+                await until("the stack", cluster.stack_is_current)
+                for node, machine in cluster.machines.items():
+                    cluster.evidence.called_for[node] = Counter(machine.actions())
+                yield cluster
+
+    def stack_is_current(self, generation=0):
+        stack = self.history.get("GPUStack", STACK)
+        status = stack.get("status", {})
+        reasons = {each["type"]: each["reason"] for each in status.get("conditions", ())}
+        observed = status.get("observedGeneration", 0) >= max(generation, stack["metadata"]["generation"])
+        return observed and (reasons.get("Progressing"), status.get("validated")) == ("Current", len(self.machines))
+
+    def phase(self, pod):
+        """None once it is on its way out."""
+        found = self.history.get("Pod", pod)
+        return None if not found or "deletionTimestamp" in found["metadata"] else dig(found, "status.phase")
+
+    async def create(self, item):
+        kind, name, seen = item["kind"], item["metadata"]["name"], len(self.evidence.changes)
+        await self.api.create(item)
+        await until(f"{kind} {name} to show", lambda: any(each.name == name for each in self.evidence.changes[seen:]))
+
+    async def start_pod(self, pod):
+        """False if it was evicted before it ran."""
+        name = pod["metadata"]["name"]
+        await self.create(pod)
+        await until(f"pod {name} to start", lambda: self.phase(name) != "Pending")
+        return self.phase(name) is not None
+
+    async def remove_pod(self, name, *, force=False):
+        if self.phase(name):
+            self.evidence.deleted_pods.add(name)
+            await self.api.delete("Pod", name, NAMESPACE, **({"gracePeriodSeconds": 0} if force else {}))
+        await until(f"pod {name} to go", lambda: not self.history.get("Pod", name))

@@ -1,0 +1,51 @@
+"""Reads evidence from the hardware, the nodes' disks, Slurm and the API server."""
+
+import json
+from pathlib import Path
+
+from gpufleet.api.names import GROUP
+from tests.chaos import pods
+from tests.chaos.evidence import Beat, Remains, SlurmJob
+from tests.support import kubectl
+
+_LEFT_BY_WORK = "nodes,nodeholds,gpurepairs,jobs,pods,resourceclaims,resourceslices,devicetaintrules"
+
+
+def gather(cluster):
+    """Brings the evidence up to date. Slurm forgets a job five minutes after its end, so call it more often."""
+    evidence, lab = cluster.evidence, cluster.lab
+    for node, machine in cluster.machines.items():
+        evidence.beats[node] = _beats(lab.node_path(node, f"{pods.BEATS}/log"), machine.cards)
+        evidence.actions[node] = machine.actions()
+    evidence.slurm_jobs |= slurm_jobs(lab, "--states=all")
+
+
+def _beats(log, cards):
+    addresses = {card.device_files[0]: card.pci for card in cards}
+    lines = log.read_text().split("\n")[:-1] if log.exists() else []
+    return [Beat(pod, start, addresses[file], int(actions)) for pod, start, file, actions in map(str.split, lines)]
+
+
+def slurm_jobs(lab, *options):
+    argv = ["squeue", "--noheader", "--Format=JobID:|,State:|,RestartCnt:|,StdOut:|", *options]
+    rows = (line.split("|") for line in lab.run(argv, capture_output=True, text=True, check=True).stdout.splitlines())
+    return {
+        int(number): SlurmJob(Path(output).parent.name[-36:], state, int(restarts))
+        for number, state, restarts, output, _ in rows
+    }
+
+
+def remains(lab, kinds=_LEFT_BY_WORK):
+    files = list((lab.directory / "slurm/site/jobs").glob("*-*"))
+    for node in lab.options.node_names:
+        files += lab.node_path(node, "/run/cdi").glob(f"*{GROUP}-claim-*")
+        files += lab.node_path(node, "/var/lib/gpufleet/claims").glob("*")
+    objects = json.loads(kubectl(lab.kubeconfig, "get", kinds, "--all-namespaces", "-ojson").stdout)["items"]
+    return Remains(objects, [str(each.relative_to(lab.directory)) for each in files], slurm_jobs(lab))
+
+
+def every_kind(lab):
+    """But for those that Kubernetes itself lets expire, and one that it has given up."""
+    left_out = ("events", "certificatesigningrequests", "componentstatuses")
+    names = kubectl(lab.kubeconfig, "api-resources", "--verbs=list", "-oname").stdout.split()
+    return ",".join(name for name in names if name.partition(".")[0] not in left_out)

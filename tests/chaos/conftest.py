@@ -1,0 +1,17 @@
+import pytest
+
+from tests.chaos import cluster
+from tests.chaos.schedule import ROUND_SECONDS
+from tests.support import running_lab
+
+
+def pytest_addoption(parser):
+    parser.addoption("--chaos-seed", type=int, default=1, help="Decides the disturbances' schedule and the work.")
+    parser.addoption("--chaos-seconds", type=int, default=ROUND_SECONDS, help="How long the disturbances go on.")
+
+
+@pytest.fixture(scope="module")
+def lab():
+    with running_lab(cluster.OPTIONS) as lab:
+        cluster.furnish(lab)
+        yield lab

@@ -1,0 +1,141 @@
+"""What is done to the cluster. Each returns a few words on what it hit."""
+
+import asyncio
+import re
+import signal
+import subprocess
+import time
+from collections import defaultdict
+from pathlib import Path
+
+from gpufleet.cli.operator import LEASE
+from gpufleet.lab import programs
+from tests.chaos import processes
+from tests.chaos.api import PATIENCE, until
+from tests.chaos.evidence import dig
+
+# A disturbance waits a moment for one of these to change, so that it hits its target in the middle of a step.
+_CUES = {"operator": ("NodeHold", "Job", "GPURepair"), "node": ("ResourceClaim", "NodeHold")}
+_CUE_SECONDS = 2
+# Run in a pod's network. Only connections that have spoken since hear the API server, so requests work and the
+# watches that were open fall silent. TCP delivers what they missed once the table has gone.
+_STALL = """
+table ip stall {
+    set spoken { type inet_service; flags dynamic; }
+    chain sent {
+        type filter hook output priority 0;
+        ip daddr 10.96.0.1 tcp flags & (syn | psh) != 0 add @spoken { tcp sport }
+    }
+    chain received {
+        type filter hook input priority 0;
+        ip saddr 10.96.0.1 tcp dport != @spoken counter drop
+    }
+}
+"""
+
+
+class Disturber:
+    def __init__(self, cluster):
+        self.packets_held = 0
+        self.has_stalled = asyncio.Event()
+        self._lab, self._history, self._api = cluster.lab, cluster.history, cluster.api
+        self._turns = defaultdict(asyncio.Lock)
+
+    async def do(self, step):
+        # A kill may hit a process whose watches are stalled, but must not end a pause early.
+        async with self._turns[step.target, step.verb == "stall"]:
+            if step.target == "kubelet":
+                return await self._restart_kubelet(step)
+            if step.target == "api-server":
+                return await self._restart_api_server(step)
+            process = await self._aim(step)
+            return await {"kill": self._kill, "stall": self._stall, "pause": self._pause}[step.verb](process, step)
+
+    def _leader(self):
+        return dig(self._history.get("Lease", LEASE), "spec.holderIdentity")
+
+    async def _find(self, what, matches, chosen=lambda process: True):
+        deadline = time.monotonic() + PATIENCE
+        while not (found := list(filter(chosen, await asyncio.to_thread(processes.find, self._lab, matches)))):
+            assert time.monotonic() < deadline, f"no {what} runs"
+            await asyncio.sleep(0.5)
+        return sorted(found, key=_name)
+
+    async def _aim(self, step):
+        def chosen(process):
+            return step.target != "operator" or _name(process) == self._leader()
+
+        while True:
+            found = await self._find(step.target, processes.runs("gpufleet", step.target), chosen)
+            process = found[step.choice % len(found)]
+            await self._history.next_change(_CUES.get(step.target, ("Pod",)), _CUE_SECONDS)
+            if chosen(process) and not process.ended:
+                return process
+
+    async def _kill(self, process, step):
+        """A kubelet starts a pod's process again. For any other, this does."""
+        in_a_pod = "KUBERNETES_SERVICE_HOST" in process.environment
+        if not in_a_pod:
+            [supervisor] = await self._find("supervisor", processes.runs("gpufleet.lab.supervisor"))
+            start = process.starter(supervisor)
+        process.signal(signal.SIGKILL)
+        await until(f"{step.target} to end", lambda: process.ended)
+        if not in_a_pod:
+            await asyncio.sleep(step.seconds)
+            start()
+        return _name(process)
+
+    async def _restart_kubelet(self, step):
+        nodes = self._lab.options.node_names
+        node = nodes[step.choice % len(nodes)]
+        await self._history.next_change(_CUES["node"], _CUE_SECONDS)
+        await asyncio.to_thread(self._lab.restart_kubelet, node)
+        return node
+
+    async def _restart_api_server(self, step):
+        [process] = await self._find("API server", lambda argv: Path(argv[0]).name == "kube-apiserver")
+        await self._history.next_change(_CUES["operator"], _CUE_SECONDS)
+        await self._kill(process, step)
+        await self._api.call("GET", "/api/v1/namespaces/default")
+        return "it answers again"
+
+    async def _pause(self, process, step):
+        """Until another replica leads. The one that wakes must give up."""
+        process.signal(signal.SIGSTOP)
+        try:
+            # On a slow machine its liveness probe may end it first.
+            await until("another leader", lambda: self._leader() not in (_name(process), "") or process.ended)
+            await asyncio.sleep(step.seconds)
+        finally:
+            process.signal(signal.SIGCONT)
+        await until("the former leader to exit", lambda: process.ended)
+        return f"{_name(process)}, and {self._leader()} leads"
+
+    async def _stall(self, process, step):
+        try:
+            network = (process.directory / "ns/net").open()
+        except OSError:  # it has just been killed
+            return await self._stall(await self._aim(step), step)
+
+        def nft(script):
+            argv = ["nsenter", f"--net=/proc/self/fd/{network.fileno()}", programs.path("nft"), "-f", "-"]
+            done = subprocess.run(argv, input=script, capture_output=True, text=True, pass_fds=[network.fileno()])
+            assert done.returncode == 0, done.stderr
+            return done.stdout
+
+        with network:
+            if process.ended:  # then that may be another's network
+                return await self._stall(await self._aim(step), step)
+            await asyncio.to_thread(nft, _STALL)
+            self.has_stalled.set()
+            try:
+                await asyncio.sleep(step.seconds)
+                held = int(re.search(r"packets (\d+)", await asyncio.to_thread(nft, "list table ip stall"))[1])
+            finally:
+                await asyncio.to_thread(nft, "delete table ip stall")
+        self.packets_held += held
+        return f"{_name(process)}, {held} packets held"
+
+
+def _name(process):
+    return process.environment.get("NODE_NAME") or process.environment.get("POD_NAME") or f"process {process.pid}"

@@ -1,0 +1,43 @@
+"""Which disturbance comes when. It follows from the seed and the length alone."""
+
+import random
+from typing import NamedTuple
+
+# For each disturbance: what it can hit, and the range of its length in seconds.
+MENU = {
+    "kill": (("operator", "node", "offload", "site"), (0, 3)),
+    "restart": (("kubelet", "api-server"), (0, 1)),
+    "stall": (("operator", "node", "offload"), (4, 10)),
+    "pause": (("operator",), (0, 2)),
+}
+ROUND_SECONDS = 45
+# Past the 90 s after which a silent watch is opened again. Only long runs have room for it.
+LONG_STALL_SECONDS = 100
+
+
+class Step(NamedTuple):
+    at: float
+    verb: str
+    target: str
+    seconds: float
+    # Picks among the nodes that have the target.
+    choice: int
+
+    def __str__(self):
+        return f"at {self.at:6.1f} s: {self.verb} {self.target} (choice {self.choice}) for {self.seconds:.1f} s"
+
+
+def schedule(seed, seconds):
+    """Rounds, each of which has every disturbance once. They may overlap."""
+    chance = random.Random(seed)
+    rounds = max(1, seconds // ROUND_SECONDS)
+    span = seconds / rounds
+    steps = []
+    for start in (number * span for number in range(rounds)):
+        for verb, (targets, lengths) in MENU.items():
+            for target in targets:
+                at, length = start + chance.uniform(0, span), chance.uniform(*lengths)
+                if verb == "stall" and at + LONG_STALL_SECONDS < seconds and chance.random() < 0.1:
+                    length = LONG_STALL_SECONDS
+                steps.append(Step(at, verb, target, length, chance.randrange(6)))
+    return sorted(steps)

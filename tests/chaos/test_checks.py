@@ -1,0 +1,204 @@
+"""Each check passes a sound run, and names the violation that is planted in it."""
+
+from collections import Counter
+
+import pytest
+
+from gpufleet.api.names import HELD_TAINT, device_name
+from tests.chaos import checks, leftovers
+from tests.chaos.evidence import Beat, Change, Evidence, Remains, SlurmJob
+from tests.chaos.schedule import MENU, schedule
+
+FIRST, SECOND = "0000:18:00.0", "0000:1b:00.0"
+EVICTED = [{"type": "DisruptionTarget", "reason": "EvictionByEvictionAPI"}]
+
+
+def item(kind, name, spec=None, status=None, **metadata):
+    metadata = {"name": name, "uid": name, "namespace": "default", **metadata}
+    return {"kind": kind, "metadata": metadata, "spec": spec or {}, "status": status or {}}
+
+
+def node(name, *taints, **metadata):
+    return item("Node", name, {"taints": [{"key": each} for each in taints]}, **metadata)
+
+
+def hold(name, node, *devices, scope="GPUs", owner="a person", phase="Draining", charged=False):
+    spec = {"node": node, "owner": owner, "scope": "Devices" if devices else scope, "devices": devices}
+    return item("NodeHold", name, spec, {"phase": phase, "charged": charged})
+
+
+def pod(name, container="c1", restarts=0, metadata=None, **status):
+    statuses = [{"containerID": container, "restartCount": restarts}]
+    return item("Pod", name, {}, {"phase": "Running", "containerStatuses": statuses, **status}, **metadata or {})
+
+
+def claim(user, node, pci):
+    results = [{"pool": node, "device": device_name(pci)}]
+    status = {"reservedFor": [{"uid": user}], "allocation": {"devices": {"results": results}}}
+    return item("ResourceClaim", f"{user}-gpu", {}, status)
+
+
+def job_pod(name, job):
+    return item("Pod", name, namespace="gpufleet-system", labels={"batch.kubernetes.io/job-name": job})
+
+
+def happen(evidence, *objects, deleted=False):
+    for each in objects:
+        evidence.changes.append(Change(len(evidence.changes) + 1, each["kind"], each, deleted))
+
+
+@pytest.fixture
+def run():
+    """Pod a is evicted for a reset, b follows it on that GPU, and both nodes are upgraded. Pods c and d run on."""
+    actions = {"n1": ["load 1", f"reset {FIRST}", "load 2"], "n2": ["load 1", "load 2"]}
+    evidence = Evidence(actions=actions, slurm_jobs={1: SlurmJob("x", "COMPLETED"), 2: SlurmJob("y", "CANCELLED")})
+    evidence.called_for |= {name: Counter(each) for name, each in actions.items()}
+    neighbour = [Beat("e", "e1", SECOND, 1), Beat("e", "e1", SECOND, 2)]
+    evidence.beats = {"n1": [*[Beat("a", "a1", FIRST, 1)] * 2, *neighbour, Beat("b", "b1", FIRST, 2)], "n2": []}
+    repair = hold("repair", "n1", FIRST, owner="repair", charged=True)
+    happen(evidence, claim("a", "n1", FIRST), pod("a"), repair, pod("a", conditions=EVICTED), job_pod("p1", "reset"))
+    happen(evidence, pod("a", conditions=EVICTED, phase="Failed"), repair, deleted=True)
+    for name in actions:
+        drain = hold(f"{name}-drain", name, owner="stack/nvidia", charged=True)
+        happen(evidence, drain, node(name, HELD_TAINT))
+        happen(evidence, drain, deleted=True)
+        happen(evidence, node(name))
+    evidence.deleted_pods.add("b")
+    happen(evidence, pod("b"), pod("b", phase="Failed", metadata={"deletionTimestamp": "now"}))
+    happen(evidence, claim("c", "n1", FIRST), pod("c"), claim("d", "n2", FIRST), pod("d"))
+    return evidence
+
+
+def test_a_sound_run_passes(run):
+    assert (checks.violations(run), checks.lack_of_progress(run)) == ([], [])
+
+
+def test_a_run_in_which_nothing_happens_does_not():
+    idle = Evidence(actions={"n1": ["load 1"]}, slurm_jobs={2: SlurmJob("x", "PENDING")})
+    idle.called_for["n1"] = Counter(["load 1", "load 2"])
+    assert (checks.violations(idle), len(checks.lack_of_progress(idle))) == ([], 8)
+
+
+@pytest.mark.parametrize(
+    ("beat", "violation"),
+    [
+        (Beat("a", "a1", FIRST, 1), f"GPU {FIRST} of n1 had two owners: a and b"),
+        (Beat("b", "b1", FIRST, 3), f"n1 did `load 2` while b had GPU {FIRST}"),
+        (Beat("b", "b2", FIRST, 2), "the container of pod b was restarted"),
+    ],
+)
+def test_a_beat_that_should_not_be(run, beat, violation):
+    run.beats["n1"].append(beat)
+    assert checks.violations(run) == [violation]
+
+
+def test_a_reset_under_a_running_pod(run):
+    run.beats["n1"].insert(2, Beat("a", "a1", FIRST, 2))
+    assert checks.violations(run) == [f"n1 did `reset {FIRST}` while a had GPU {FIRST}"]
+
+
+@pytest.mark.parametrize(
+    ("objects", "violation"),
+    [
+        ([node("n1", HELD_TAINT), node("n2", HELD_TAINT)], "n1, n2 were out of service"),
+        ([node("n1", HELD_TAINT), hold("h", "n2", FIRST, charged=True)], "n1, n2 were out of service"),
+        ([node("n1", HELD_TAINT), hold("free", "n2", FIRST), pod("d", conditions=EVICTED)], "n1, n2 were out of"),
+        ([job_pod("p2", "reset")], "Job reset had 2 pods"),
+        ([hold("again", "n1", FIRST, owner="repair")], "repair drained n1 2 times"),
+        ([hold("again", "n2", owner="stack/nvidia")], "stack drained n2 2 times"),
+        ([pod("c", container="c2")], "the container of pod c was restarted"),
+        ([pod("c", restarts=1)], "the container of pod c was restarted"),
+        ([pod("c", phase="Failed", reason="JobLost")], "pod c failed: JobLost"),
+        ([pod("c", metadata={"deletionTimestamp": "now"})], "pod c was deleted, and not by its user"),
+        ([pod("c", conditions=EVICTED)], "pod c was evicted with no hold"),
+        ([hold("h", "n2"), pod("c", conditions=EVICTED)], "pod c was evicted with no hold"),
+        ([hold("h", "n1", SECOND), pod("c", conditions=EVICTED)], "pod c was evicted with no hold"),
+        ([hold("h", "n1", phase="Queued"), pod("c", conditions=EVICTED)], "pod c was evicted with no hold"),
+        ([hold("h", "n1", scope="Close"), pod("c", conditions=EVICTED)], "pod c was evicted with no hold"),
+    ],
+)
+def test_a_change_that_should_not_be(run, objects, violation):
+    happen(run, *objects)
+    [found] = checks.violations(run)
+    assert found.startswith(violation)
+
+
+@pytest.mark.parametrize("action", [f"reset {FIRST}", f"reset {SECOND}", "load 2"])
+def test_an_action_that_nothing_called_for(run, action):
+    run.actions["n1"].append(action)
+    assert checks.violations(run) == [f"n1 did `{action}` 1 more often than was called for"]
+
+
+def test_a_reboot_loads_the_driver_once_and_is_not_repeated(run):
+    run.called_for["n2"]["reboot"] = 1
+    run.actions["n2"].append("load 2")
+    happen(run, item("Node", "n2", status={"nodeInfo": {"bootID": "second"}}))
+    assert checks.violations(run) == []
+    run.actions["n2"].append("load 2")
+    assert checks.violations(run) == ["n2 did `load 2` 2 more often than was called for"]
+    happen(run, item("Node", "n2", status={"nodeInfo": {"bootID": "third"}}))
+    assert checks.violations(run) == ["n2 did `reboot` 1 more often than was called for"]
+
+
+@pytest.mark.parametrize(
+    ("job", "violation"),
+    [
+        (SlurmJob("x", "PENDING"), "pod x had the Slurm jobs [1, 3]"),
+        (SlurmJob("z", "RUNNING", restarts=1), "Slurm job 3 was started again"),
+    ],
+)
+def test_a_job_that_runs_twice(run, job, violation):
+    run.slurm_jobs[3] = job
+    assert checks.violations(run) == [violation]
+
+
+TAINTED_SLICE = item("ResourceSlice", "s", {"devices": [{"taints": [{"key": "gpufleet.dev/unhealthy"}]}]})
+HELD_JOB = item("Job", "j", status={"succeeded": 1}, finalizers=["gpufleet.dev/record-result"])
+OUTSIDE_THE_API = [
+    (Remains(files=["run/cdi/a.json"]), "file run/cdi/a.json"),
+    (Remains(slurm_jobs={7: SlurmJob("x", "RUNNING")}), "Slurm job 7, RUNNING"),
+    (Remains(tokens=["t"]), "token t"),
+]
+
+
+@pytest.mark.parametrize(
+    ("remains", "leftover"),
+    [
+        (Remains([hold("h", "n1")]), "NodeHold h"),
+        (Remains([claim("a", "n1", FIRST)]), "ResourceClaim a-gpu"),
+        (Remains([pod("a")]), "Pod a"),
+        (Remains([node("n1", HELD_TAINT, "theirs")]), f"taint {HELD_TAINT} on Node n1"),
+        (Remains([TAINTED_SLICE]), "taint gpufleet.dev/unhealthy on ResourceSlice s"),
+        (Remains([node("n1", labels={"a": "paused-by-gpufleet"})]), "label a=paused-by-gpufleet on Node n1"),
+        (Remains([item("Job", "j")]), "Job j, unfinished"),
+        (Remains([HELD_JOB]), "finalizer gpufleet.dev/record-result on Job j"),
+        (Remains([item("GPURepair", "r")]), "GPURepair r, unfinished"),
+        *OUTSIDE_THE_API,
+    ],
+)
+def test_a_leftover_of_work(remains, leftover):
+    assert list(leftovers.left_by_work(remains)) == [leftover]
+
+
+@pytest.mark.parametrize(
+    ("remains", "leftover"),
+    [
+        (Remains([node("n1", HELD_TAINT, "theirs")]), f"taint {HELD_TAINT} on Node n1"),
+        (Remains([node("n1", labels={"nvidia.com/gpu.present": "true"})]), "label nvidia.com/gpu.present=true on"),
+        (Remains([node("n1", annotations={"stack.gpufleet.dev/a": ""})]), "annotation stack.gpufleet.dev/a on"),
+        (Remains([HELD_JOB]), "finalizer gpufleet.dev/record-result on Job j"),
+        (Remains([item("ClusterRole", "r", labels={"stack.gpufleet.dev/name": "nvidia"})]), "ClusterRole r"),
+        *OUTSIDE_THE_API,
+    ],
+)
+def test_a_leftover_of_the_uninstall(remains, leftover):
+    [found] = leftovers.left_by_uninstall(remains)
+    assert found.startswith(leftover)
+
+
+@pytest.mark.parametrize("seconds", [1, 45, 3600])
+def test_a_schedule_follows_from_its_seed_and_has_every_disturbance(seconds):
+    steps = schedule(7, seconds)
+    assert steps == schedule(7, seconds) != schedule(8, seconds)
+    assert {step[1:3] for step in steps} == {(verb, each) for verb, (targets, _) in MENU.items() for each in targets}
+    assert steps[-1].at <= seconds

@@ -1,0 +1,112 @@
+"""One lab goes through a chaos run, an upgrade of the chart and its removal, in this order."""
+
+import asyncio
+
+import pytest
+
+from gpufleet.api.names import HELD_TAINT
+from gpufleet.lab.images.stock import GPUFLEET_IMAGE
+from gpufleet.lab.release import NAMESPACE
+from tests.chaos import checks, collectors, documented, leftovers, pods, postmortem
+from tests.chaos.api import PATIENCE, manifest, until
+from tests.chaos.cluster import Cluster
+from tests.chaos.disturbances import Disturber
+from tests.chaos.evidence import dig
+from tests.chaos.run import Run, check
+from tests.chaos.schedule import Step
+from tests.support import eventually
+
+# Each wait has a deadline of its own, and the run's length is a flag.
+pytestmark = pytest.mark.timeout(0)
+USERS = {"local": pods.on_a_gpu, "offloaded": pods.on_slurm}
+
+
+@pytest.fixture
+async def cluster(lab, request, tmp_path):
+    failures = request.session.testsfailed
+    async with Cluster.watched(lab) as cluster:
+        yield cluster
+        if request.session.testsfailed > failures:
+            postmortem.save(cluster, tmp_path)
+
+
+async def nothing_is_left(judge, *arguments):
+    async def gone():
+        assert list(judge(await asyncio.to_thread(collectors.remains, *arguments))) == []
+        return True
+
+    await eventually(gone, PATIENCE)
+
+
+async def start_users(cluster):
+    """Unless an earlier test has."""
+    missing = [make(name) for name, make in USERS.items() if not cluster.phase(name)]
+    assert all(await asyncio.gather(*map(cluster.start_pod, missing)))
+
+
+async def test_work_goes_on_safely_through_every_disturbance(lab, cluster, pytestconfig):
+    run = Run(cluster, pytestconfig.getoption("chaos_seed"), pytestconfig.getoption("chaos_seconds"))
+    try:
+        await run.play()
+    finally:
+        print(run)
+    await nothing_is_left(leftovers.left_by_work, lab)
+    await check(cluster)
+    assert checks.lack_of_progress(cluster.evidence) == []
+    assert run.disturber.packets_held
+    print(cluster.evidence.actions)
+
+
+async def test_helm_upgrade_replaces_our_pods_and_disturbs_no_other(lab, cluster):
+    def ours():
+        found = (each for each in cluster.history.all("Pod") if each["metadata"]["namespace"] == NAMESPACE)
+        parts = {"node", "operator", "offload"}
+        return [each for each in found if dig(each, "metadata.labels", {}).get("app.kubernetes.io/component") in parts]
+
+    def replaced():
+        statuses = [dig(each, "status.containerStatuses", [{}])[0] for each in ours()]
+        images = {each["spec"]["containers"][0]["image"].rpartition(":")[2] for each in ours()}
+        return len(statuses) == count and images == {"next"} and all(each.get("ready") for each in statuses)
+
+    await start_users(cluster)
+    count = len(ours())
+    await documented.run(lab, f"crane tag --insecure {lab.registry}/library/{GPUFLEET_IMAGE} next")
+    apply_crds, upgrade = documented.commands("helm upgrade")
+    await documented.run(lab, apply_crds)
+    await documented.run(lab, f"{upgrade} --set image.tag=next")
+    await until("our pods to be replaced", replaced)
+    # The new processes serve, so they have had their chance to do harm.
+    assert all(await asyncio.gather(*(cluster.start_pod(make(f"later-{name}")) for name, make in USERS.items())))
+    await asyncio.gather(*(cluster.remove_pod(f"later-{name}") for name in USERS))
+    await check(cluster)
+    assert [cluster.phase(name) for name in USERS] == ["Running"] * len(USERS)
+    assert cluster.evidence.of("NodeHold") == []
+
+
+async def test_the_collectors_see_what_is_in_use_and_the_documented_removal_leaves_none_of_it(lab, cluster):
+    await start_users(cluster)
+    node, machine = list(cluster.machines.items())[-1]
+    await cluster.create(manifest("NodeHold", "forgotten", {"node": node, "owner": "a person", "scope": "Close"}))
+    await until("the hold", lambda: dig(cluster.history.get("NodeHold", "forgotten"), "status.phase") == "Ready")
+
+    planted = await asyncio.to_thread(collectors.remains, lab, collectors.every_kind(lab))
+    by_work, by_uninstall = "\n".join(leftovers.left_by_work(planted)), "\n".join(leftovers.left_by_uninstall(planted))
+    taint = f"taint {HELD_TAINT} on Node {node}"
+    for words in ("NodeHold forgotten", taint, "run/cdi/", "gpufleet/claims/", "site/jobs/", "Slurm job"):
+        assert words in by_work
+    for words in (taint, "label stack.gpufleet.dev/", "finalizer gpufleet.dev/stack", "on Node slurm"):
+        assert words in by_uninstall
+
+    await asyncio.gather(*map(cluster.remove_pod, USERS))
+    jobs = len(cluster.history.all("Job"))
+    machine.fault(0, "xid")
+    await until("a repair to be at work", lambda: len(cluster.history.all("Job")) > jobs)
+    disturber = Disturber(cluster)
+    async with asyncio.TaskGroup() as tasks:
+        for command in documented.commands("helm uninstall"):
+            if "nodeholds" in command:
+                # As in a large fleet, the operator takes a while to reopen the nodes.
+                tasks.create_task(disturber.do(Step(0, "stall", "operator", 3, 0)))
+                await disturber.has_stalled.wait()
+            await documented.run(lab, command)
+    await nothing_is_left(leftovers.left_by_uninstall, lab, collectors.every_kind(lab))
