@@ -71,8 +71,11 @@ class Machine:
         with self.editing() as current:
             for card in current.cards:
                 card.heal("reset", "reboot")
-        nvidia_files.install_driver(self.root, current)
-        nvidia_files.write_host_spec(self.root, current)
+                if card.driver == "nvidia" and not current.has_host_driver:
+                    card.driver = ""
+        if current.has_host_driver:
+            nvidia_files.install_driver(self.root, current)
+            nvidia_files.write_host_spec(self.root, current)
         self.kernel_log.clear()
         self.kernel_log.append("Linux version 6.12.0-lab (a stand-in kernel log)")
         for card in current.cards:

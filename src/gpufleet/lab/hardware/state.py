@@ -47,6 +47,8 @@ class State(msgspec.Struct):
     driver_versions: dict[str, str] = msgspec.field(default_factory=DRIVER_VERSIONS.copy)
     # Every disruptive thing that was done to the machine, such as "reset 0000:18:00.0".
     actions: list[str] = []
+    # Without one, NVIDIA's cards have no driver after a boot until a container loads it.
+    has_host_driver: bool = True
 
     def nvidia_cards(self) -> list[Card]:
         return [

@@ -12,6 +12,7 @@ DRIVER_ROOT = "run/nvidia/driver"
 def remove_host_driver(machine: Machine) -> None:
     """Leaves the machine as it is delivered: GPUs on the bus, and no software for them."""
     with machine.editing() as state:
+        state.has_host_driver = False
         for card in state.nvidia_cards():
             card.driver = ""
     for file in (*machine.root.glob("usr/lib64/lib*.so.*"), *machine.root.glob("run/cdi/nvidia.yaml")):
