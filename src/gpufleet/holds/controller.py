@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from http import HTTPStatus
 
@@ -12,6 +12,7 @@ from prometheus_client import Gauge, Histogram
 
 from gpufleet.api.core import Node, Pod
 from gpufleet.api.fleetpolicy import POLICY_NAME
+from gpufleet.api.lease import GPULease
 from gpufleet.api.lookup import EVICTED_REASON, HOLD_ANNOTATION
 from gpufleet.api.meta import Manifest
 from gpufleet.api.nodehold import HoldPhase, NodeHold, NodeHoldStatus
@@ -29,10 +30,13 @@ from gpufleet.kube.events import record_event
 from gpufleet.kube.process import Process
 from gpufleet.usage.fleet import Fleet
 from gpufleet.usage.occupancy import Occupancy
+from gpufleet.usage.remote import Leases, read_users
 
 WORKERS = 32
 # A change of blockers alone is written once it has lasted this long.
 DETAIL_DELAY_SECONDS = 3
+# The pods of a lease are read, not watched. Their end is seen at once all the same, as it ends the lease.
+REMOTE_POLL_SECONDS = 5
 
 _log = structlog.get_logger()
 _holds = Gauge("gpufleet_holds", "Holds, by phase.", ["phase"])
@@ -68,6 +72,7 @@ class Ledger:
         self._budget = Budget(self._wake, time.time)
         self._policy = PolicyKeeper(self._client, fleet, self._budget, self._line_up)
         self._occupancy = Occupancy(process, self._wake)
+        self._leases = Leases(process, self._lease_changed)
         self._memory: dict[str, _Memory] = {}
         for phase in HoldPhase:
             _holds.labels(phase).set_function(partial(self._count, phase))
@@ -78,6 +83,7 @@ class Ledger:
     async def run(self) -> None:
         """Nothing is admitted until every cache is full and all that earlier leaders spent is counted."""
         await self._process.synced()
+        await self._leases.synced.wait()
         await self._learn_rights()
         fleet = self._fleet
         for node in fleet.nodes.all():
@@ -120,6 +126,10 @@ class Ledger:
             if name in self._fleet.holds_by_node or (node and is_marked(node)):
                 self._wake(name)
 
+    def _lease_changed(self, server: str) -> None:
+        if server in self._fleet.holds_by_node:
+            self._wake(server)
+
     def _policy_changed(self) -> None:
         self._policy.refresh()
         self._policy.controller.queue.add(POLICY_NAME)
@@ -135,9 +145,11 @@ class Ledger:
             self._wake(name)
 
     async def _reconcile(self, name: str) -> float | None:
-        memory = self._memory.setdefault(name, _Memory(Evictor(self._client, self._note_eviction)))
+        memory = self._memory.setdefault(name, _Memory(Evictor(self._client, partial(self._note_eviction, name))))
         node, decision = await self._decide(name)
         delays = await self._record(name, decision, memory)
+        if name in self._leases.by_server and any(each.phase is HoldPhase.DRAINING for each in decision.verdicts):
+            delays.append(REMOTE_POLL_SECONDS)
         halt = self._policy.halt
         if halt:
             decision.pause.clear()
@@ -158,7 +170,10 @@ class Ledger:
     async def _decide(self, name: str) -> tuple[Node | None, Decision]:
         """The decision rests on the caches as they are after the last read, with no wait in between."""
         occupants = None
+        leases: list[GPULease] = []
         while True:
+            if leases != self._leases.by_server[name]:
+                occupants = None
             holds, halt, node = self._fleet.holds_by_node[name], self._policy.halt, self._fleet.nodes.get(name)
             if node is None:
                 self._occupancy.forget(name)
@@ -172,7 +187,9 @@ class Ledger:
             if not any(needs_occupants(hold, view, halt, self._budget.has_spent(name)) for hold in live(holds)):
                 self._occupancy.forget(name)
                 return node, decision
-            occupants = await self._occupancy.follow(name)
+            leases = self._leases.by_server[name]
+            remote = await read_users(self._client, name, leases) if leases else ()
+            occupants = replace(await self._occupancy.follow(name), remote=remote)
 
     async def _record(self, name: str, decision: Decision, memory: _Memory) -> list[float | None]:
         """Writes the statuses that are due. Returns the seconds until others will be."""
@@ -206,9 +223,9 @@ class Ledger:
         if status.phase is HoldPhase.DRAINING and turns_overdue(hold, status):
             await record_event(self._client, hold, "Overdue", status.conditions[0].message, warning=True)
 
-    async def _note_eviction(self, pod: Pod) -> None:
+    async def _note_eviction(self, node: str, pod: Pod) -> None:
         """For the pod's owner, who may look when both the pod and the hold have gone."""
-        draining = [each for each in live(self._fleet.holds_by_node[pod.spec.node_name]) if not each.ready]
+        draining = [each for each in live(self._fleet.holds_by_node[node]) if not each.ready]
         named = [each for each in draining if any(blocker.name == pod.key for blocker in each.status.blockers)]
         if hold := next((each for each in (*named, *draining) if each.admitted), None):
             why = f": {hold.spec.reason}" if hold.spec.reason else ""

@@ -147,6 +147,7 @@ def _confirmations(verdict: Verdict, view: NodeView) -> list[Blocker]:
         let_go = report and (report.handles_closed or spec.reboots)
         if not (report and let_go and report.widened == (verdict.scope is not spec.scope)):
             message = "gpufleet's pod on the node must report the GPUs let go. If it is gone for good, delete this"
+            message += ". It waits in turn for the node's gate" if view.pooled else ""
             return [Blocker("GPUNode", name, "AwaitingNode", message)]
     if verdict.scope is not Scope.DEVICES and not any(each.key == HELD_TAINT for each in view.node.spec.taints):
         return [Blocker("Node", name, "Closing", f"it is being tainted {HELD_TAINT}")]

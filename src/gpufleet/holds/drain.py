@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from gpufleet.api.core import Pod
+from gpufleet.api.gpunode import HoldReport
 from gpufleet.api.nodehold import Blocker, NodeHold, Scope
 from gpufleet.api.resource import HELD
 from gpufleet.api.stack.labels import STACK
 from gpufleet.holds import operands
 from gpufleet.holds.scope import NodeView
-from gpufleet.usage.users import Usage, find_usage, is_pinned
+from gpufleet.usage.serving import THUNDER_SERVER, is_gate
+from gpufleet.usage.users import RemoteUser, Usage, find_usage, is_pinned
 
 
 @dataclass
@@ -27,23 +29,28 @@ class Drain:
 def plan_drain(hold: NodeHold, scope: Scope, view: NodeView) -> Drain:
     if scope is Scope.CLOSE or view.occupants is None:
         return Drain()
-    usage = find_usage(view.occupants, view.targets(hold) if scope is Scope.DEVICES else None, view.report(hold))
+    cards = view.targets(hold) if scope is Scope.DEVICES else None
+    usage = find_usage(view.occupants, cards, view.report(hold))
     if hold.spec.reboots:
         # Such as NVIDIA's fabric manager, which has every GPU open for as long as the node runs.
         pinned = {pod.metadata.uid for pod in view.occupants.pods if is_pinned(pod)}
         usage = Usage({uid: use for uid, use in usage.pods.items() if uid not in pinned}, usage.claims, [])
     drain = Drain(pause_now=set(filter(operands.is_monitor, operands.switches(view.node, operands.RUNNING))))
+    remote = [each for each in view.occupants.remote if each.uses(cards)]
+    _drain_pool(remote, view.report(hold), drain)
+    pool_remains = bool(drain.blockers)
+    remote_uids = {pod.metadata.uid for each in remote for pod in each.pods}
     leaving: list[tuple[Pod, str]] = []
     plugins: list[tuple[Pod, str]] = []
     for pod in sorted(view.occupants.pods, key=lambda pod: pod.key):
         use = usage.pods.get(pod.metadata.uid, "")
-        if _must_leave(pod, use, hold, scope, view, drain):
+        if pod.metadata.uid not in remote_uids and _must_leave(pod, use, hold, scope, view, drain):
             last = is_pinned(pod) or (operands.is_kubelet_plugin(pod) and not pod.deleting)
             (plugins if last else leaving).append((pod, use or "runs on the node"))
     for pod, use in leaving:
         _remove(pod, use, view, drain)
     stuck = any(each.reason == "CannotEvict" for each in drain.blockers)
-    users_remain = leaving or usage.claims or stuck or any(map(_stops_first, view.occupants.pods))
+    users_remain = leaving or pool_remains or usage.claims or stuck or any(map(_stops_first, view.occupants.pods))
     for pod, use in plugins:
         if users_remain:
             drain.evicts |= not is_pinned(pod)
@@ -54,6 +61,31 @@ def plan_drain(hold: NodeHold, scope: Scope, view: NodeView) -> Drain:
     if drain.pause_now and not drain.blockers:
         drain.blockers.append(Blocker("Node", view.node.name, "Pausing", "its monitoring operands are being paused"))
     return drain
+
+
+def _drain_pool(remote: list[RemoteUser], report: HoldReport | None, drain: Drain) -> None:
+    for user in remote:
+        use = f"uses {', '.join(user.gpus)} through the pool"
+        for pod in user.pods:
+            if is_pinned(pod):
+                drain.wait_for(pod, "CannotEvict", f"it {use}, and would return if evicted: delete it yourself")
+                continue
+            drain.wait_for(pod, "Evicting", f"it {use}, so it is evicted from {pod.spec.node_name}")
+            if not pod.deleting:
+                drain.evicts = True
+                drain.evict_now.append(pod)
+        if not user.pods:
+            message = f"it {use} until {user.lease.spec.node} releases its claim, or the operator finds it orphaned"
+            drain.blockers.append(Blocker("GPULease", user.lease.name, "Leased", message))
+    # The gate knows of a client before its lease names this node, and until its server has ended.
+    named = {user.lease.spec.client_id for user in remote}
+    for client in report.clients if report else ():
+        if client == THUNDER_SERVER:
+            message = "it does not name its clients: stop it on the node, once they may lose their GPUs"
+            drain.blockers.append(Blocker("PoolClient", client, "Serving", message))
+        elif client not in named:
+            message = "the gate still serves it. If that lasts, no lease here names it: revoke it at the registry"
+            drain.blockers.append(Blocker("PoolClient", client, "Serving", message))
 
 
 def _stops_first(pod: Pod) -> bool:
@@ -72,7 +104,9 @@ def _must_leave(pod: Pod, use: str, hold: NodeHold, scope: Scope, view: NodeView
             drain.pause_now |= {switch} & operands.switches(view.node, operands.RUNNING)
             drain.wait_for(pod, "Pausing", f"its DaemonSet removes it, as the node label {switch} is paused")
             return False
-        if use and not switch:
+        if use and is_gate(pod) and pod.metadata.namespace == view.namespace:
+            drain.wait_for(pod, "Serving", f"one of its servers {use}, and ends when its client is revoked")
+        elif use and not switch:
             drain.wait_for(pod, "CannotEvict", f"it {use}, and would return if evicted: take it off this node")
         # The driver's own daemons are for the hold's owner to stop.
         return bool(use and switch) and not operands.is_driver(pod)

@@ -10,6 +10,7 @@ from gpufleet.api.nodehold import NodeHold, Scope
 from gpufleet.api.resource import VendorSlice
 from gpufleet.holds import operands
 from gpufleet.usage.cards import Card, cards_of, has_device_plugin
+from gpufleet.usage.serving import is_pooled
 from gpufleet.usage.users import Occupants, find_usage
 
 
@@ -34,6 +35,11 @@ class NodeView:
     @property
     def allocating(self) -> bool:
         return self.gpu_node is not None and is_true(self.gpu_node.status.conditions, "Allocating")
+
+    @property
+    def pooled(self) -> bool:
+        """Whether its GPUs are the pool's, or were until a moment ago and still have its clients."""
+        return self.gpu_node is not None and is_pooled(self.gpu_node)
 
     def targets(self, hold: NodeHold) -> list[Card]:
         return [card for card in self.cards if not card.names.isdisjoint(hold.spec.devices)]
@@ -60,7 +66,7 @@ def scope_in_force(hold: NodeHold, view: NodeView) -> tuple[Scope, str]:
 
 def can_withdraw(hold: NodeHold, view: NodeView) -> bool:
     """Whether the node's allocator keeps new work off just these GPUs."""
-    if view.allocating:
+    if view.allocating or view.pooled:
         return True
     targets = view.targets(hold)
     fenced = (card.fenced_by_vendor or (hold.spec.fenced_by_owner and card.vendor_taints) for card in targets)
@@ -71,7 +77,7 @@ def _why_widen(hold: NodeHold, view: NodeView) -> str:
     if not can_withdraw(hold, view):
         # A GPUNode or a slice may be gone for a moment, and that must not cost the neighbours their pods.
         return "" if hold.admitted else "gpufleet does not hand out this node's GPUs, so it cannot withdraw only some"
-    if view.occupants and not view.allocating:
+    if view.occupants and not (view.allocating or view.pooled):
         users = find_usage(view.occupants, view.targets(hold), view.report(hold)).pods
         for pod in view.occupants.pods:
             if pod.metadata.uid in users and operands.switch_of(pod) and operands.is_kubelet_plugin(pod):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from gpufleet.api.core import Pod
 from gpufleet.api.gpunode import Holder, HoldReport
+from gpufleet.api.lease import GPULease
 from gpufleet.api.names import DRIVER, VENDOR_DRIVERS, is_gpu_resource
 from gpufleet.api.resource import ResourceClaim
 from gpufleet.api.stack.labels import TEST_POD_APPS
@@ -14,11 +15,24 @@ _GPU_DRIVERS = VENDOR_DRIVERS | {DRIVER}
 
 
 @dataclass(frozen=True)
+class RemoteUser:
+    """A lease on some of a serving node's GPUs, and its unfinished pods, wherever they run."""
+
+    lease: GPULease
+    gpus: tuple[str, ...]
+    pods: Sequence[Pod] = ()
+
+    def uses(self, cards: Sequence[Card] | None) -> bool:
+        return cards is None or any(not card.names.isdisjoint(self.gpus) for card in cards)
+
+
+@dataclass(frozen=True)
 class Occupants:
     """A node's unfinished pods, and their claims by namespace/name."""
 
     pods: Sequence[Pod]
     claims: Mapping[str, ResourceClaim]
+    remote: Sequence[RemoteUser] = ()
 
 
 @dataclass(frozen=True)

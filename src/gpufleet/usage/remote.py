@@ -1,0 +1,90 @@
+"""Who uses a serving node's GPUs through the pool."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from http import HTTPStatus
+
+from gpufleet.api.core import Pod
+from gpufleet.api.lease import GPULease
+from gpufleet.api.resource import ResourceClaim
+from gpufleet.kube.client import ApiError, Client
+from gpufleet.kube.informer import Informer
+from gpufleet.kube.process import Process
+from gpufleet.usage.users import RemoteUser
+
+ABSENT_POLL_SECONDS = 10
+
+
+def remote_users(
+    node: str, leases: Iterable[GPULease], claims: Mapping[str, ResourceClaim], pods: Mapping[str, Pod]
+) -> list[RemoteUser]:
+    """`claims` and `pods` are by namespace/name. Leases of other serving nodes are left out."""
+    users = []
+    for lease in sorted(leases, key=lambda lease: lease.name):
+        if gpus := tuple(gpu for server in lease.spec.servers if server.node == node for gpu in server.gpus):
+            named = _consumers(lease, claims)
+            its = [pod for key, uid in named.items() if (pod := pods.get(key)) and pod.metadata.uid == uid]
+            users.append(RemoteUser(lease, gpus, [pod for pod in its if _runs_on(pod, lease.spec.node)]))
+    return users
+
+
+def _claim_key(lease: GPULease) -> str:
+    return f"{lease.spec.claim.namespace}/{lease.spec.claim.name}"
+
+
+def _consumers(lease: GPULease, claims: Mapping[str, ResourceClaim]) -> dict[str, str]:
+    """Pods' UIDs by namespace/name. A pod that joins a prepared claim is listed only by the claim."""
+    leased, claim = lease.spec.claim, claims.get(_claim_key(lease))
+    if claim is None or claim.metadata.uid != leased.uid:
+        return {f"{leased.namespace}/{each.name}": each.uid for each in lease.spec.consumers}
+    return {f"{leased.namespace}/{each.name}": each.uid for each in claim.status.reserved_for}
+
+
+def _runs_on(pod: Pod, node: str) -> bool:
+    return pod.spec.node_name == node and pod.status.phase not in ("Succeeded", "Failed")
+
+
+async def read_users(client: Client, node: str, leases: Sequence[GPULease]) -> list[RemoteUser]:
+    wanted = {(lease.spec.claim.name, lease.spec.claim.namespace) for lease in leases}
+    claims = {each.key: each for each in await asyncio.gather(*(client.get(ResourceClaim, *k) for k in wanted)) if each}
+    keys = {key for lease in leases for key in _consumers(lease, claims)}
+    pods = await asyncio.gather(*(client.get(Pod, *reversed(key.split("/"))) for key in keys))
+    return remote_users(node, leases, claims, {pod.key: pod for pod in pods if pod})
+
+
+class Leases(Informer[GPULease]):
+    """Empty, and no failure, while the cluster lacks the kind: Helm does not add CRDs in an upgrade."""
+
+    def __init__(self, process: Process, on_change: Callable[[str], None]) -> None:
+        """`on_change(node)` is called for each serving node of a lease that changes."""
+        super().__init__(process.client, GPULease)
+        self.by_server = self.index(lambda lease: [server.node for server in lease.spec.servers])
+        self._absent = False
+
+        def changed(*versions: GPULease | None) -> None:
+            for node in {server.node for lease in versions if lease for server in lease.spec.servers}:
+                on_change(node)
+
+        self.subscribe(changed)
+        process.spawn(self.run())
+
+    async def _list(self) -> None:
+        try:
+            await super()._list()
+            self._absent = False
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+            self._absent = True
+            self.synced.set()
+
+    async def _watch(self, brief: bool) -> None:
+        if self._absent:
+            await asyncio.sleep(ABSENT_POLL_SECONDS)
+            return await self._list()
+        try:
+            await super()._watch(brief)
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+            self._absent = True
