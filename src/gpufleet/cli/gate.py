@@ -1,5 +1,109 @@
 """`gpufleet gate`."""
 
+import re
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from gpufleet.api.errors import InputError
+from gpufleet.cli.output import Context, Kubeconfig
+from gpufleet.cli.process_options import Level, Listen, LogLevel, WatchIdleSeconds
+
 commands = typer.Typer()
+
+_LUPINE_SERVER = "/opt/lupine/bin/lupine_driver_server"
+_Lupine = partial(typer.Option, rich_help_panel="Lupine")
+_Thunder = partial(typer.Option, rich_help_panel="Thunder")
+
+
+class Transport(StrEnum):
+    LUPINE = "lupine"
+    THUNDER = "thunder"
+
+
+@commands.command()
+def gate(
+    node_name: Annotated[str, typer.Option(envvar="NODE_NAME", help="This node's name in the cluster.")],
+    registry: Annotated[str, typer.Option(help="The registry's URL.")],
+    token_file: Annotated[Path, typer.Option(help="A token that may enrol servers.")],
+    server: Annotated[
+        list[str] | None,
+        typer.Argument(help="After --, the server's path and arguments.", show_default=_LUPINE_SERVER),
+    ] = None,
+    ca_file: Annotated[Path | None, typer.Option(help="The registry's private CA.")] = None,
+    transport: Annotated[Transport, typer.Option(case_sensitive=False, help="Whose server runs.")] = Transport.LUPINE,
+    zone_label: Annotated[str, typer.Option(help="The label with the node's zone.")] = "topology.kubernetes.io/zone",
+    address: Annotated[str, typer.Option(help="The IPv4 address or name for clients. Default: the node's.")] = "",
+    min_driver_version: Annotated[str, typer.Option(help="GPUs with an older driver are not offered.")] = "",
+    host_root: Annotated[Path, typer.Option(help="Where the host's root directory is mounted.")] = Path("/"),
+    state_dir: Annotated[Path, typer.Option(help="`gate` in the state directory of `gpufleet node`.")] = Path(
+        "/var/lib/gpufleet/gate"
+    ),
+    bind: Annotated[str, _Lupine(help="The address to listen on for clients. Default: all.")] = "",
+    port: Annotated[int, _Lupine(min=0, max=65535, help="The port for clients. 0 takes a free one.")] = 61000,
+    tls_cert: Annotated[Path | None, _Lupine(help="A PEM certificate, read again when it changes.")] = None,
+    tls_key: Annotated[Path | None, _Lupine(help="Its key.")] = None,
+    max_connections: Annotated[int, _Lupine(min=1, help="In all. One lease may have a quarter.")] = 1024,
+    server_root: Annotated[Path, _Lupine(help="The file tree that servers run in.")] = Path("/"),
+    server_env: Annotated[list[str] | None, _Lupine(help="NAME=VALUE for servers. May be repeated.")] = None,
+    trial: Annotated[bool, _Lupine(help="Start a server with no GPU before any is offered.")] = True,
+    install_url: Annotated[str, _Thunder(help="Their installer, which is run as root on the host.")] = "",
+    port_range: Annotated[str, _Thunder(help="The ports of their server.")] = "61000-61199",
+    poll_seconds: Annotated[float, _Thunder(min=0.05, help="Time between probes of their server.")] = 10,
+    listen: Listen = "127.0.0.1:8080",
+    log_level: LogLevel = Level.INFO,
+    watch_idle_seconds: WatchIdleSeconds = 90,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Run on a serving node: offer its GPUs to the pool, and give each client a server that has only its own."""
+    from gpufleet.files import read_token
+    from gpufleet.kube.process import ProcessOptions, run_process
+    from gpufleet.pool.gate import lupine, thunder
+    from gpufleet.pool.gate.certificate import Certificate
+    from gpufleet.pool.gate.sandbox import Program
+    from gpufleet.pool.gate.surroundings import NodeOptions
+    from gpufleet.pool.registry import Registry
+
+    _require("--min-driver-version", min_driver_version, r"(\d{1,9}(\.\d{1,9})*)?", "a version such as 580.65")
+    _require("--address", address, r"[A-Za-z0-9.-]{0,253}", "an IPv4 address or a name, with no port")
+    read_token(token_file)
+    node = NodeOptions(node_name, host_root.absolute(), state_dir.absolute(), zone_label, address, min_driver_version)
+    client = Registry(registry, token_file, ca_file, delays=())
+    if transport is Transport.THUNDER:
+        _require("--install-url", install_url, r"https?://\S+", "the URL of Thunder's installer")
+        _check_port_range(port_range)
+        main = partial(thunder.serve, options=thunder.ThunderOptions(install_url, port_range, poll_seconds))
+    else:
+        command = server or [_LUPINE_SERVER]
+        _require("the server", command[0], r"/.+", "an absolute path")
+        if bool(tls_cert) != bool(tls_key):
+            raise InputError("--tls-cert and --tls-key go together")
+        stage = node.state_dir / "stage"
+        program = Program(command, server_root.absolute(), node.host_root, stage, _variables(server_env or []))
+        certificate = Certificate(tls_cert, tls_key) if tls_cert and tls_key else None
+        main = partial(
+            lupine.serve, options=lupine.GateOptions(program, trial, bind, port, certificate, max_connections)
+        )
+    process_options = ProcessOptions(listen, log_level, watch_idle_seconds, kubeconfig, context)
+    run_process("gpufleet-gate", process_options, lambda process: main(process, client, node))
+
+
+def _require(what: str, value: str, pattern: str, expected: str) -> None:
+    if not re.fullmatch(pattern, value):
+        raise InputError(f"{what} must be {expected}, not {value!r}")
+
+
+def _check_port_range(text: str) -> None:
+    found = re.fullmatch(r"(\d{1,5})-(\d{1,5})", text)
+    if not (found and 0 < int(found[1]) <= int(found[2]) < 65536):
+        raise InputError(f"--port-range must be FIRST-LAST, such as 61000-61199, not {text!r}")
+
+
+def _variables(settings: list[str]) -> dict[str, str]:
+    for each in settings:
+        _require("--server-env", each, r"(?s)\w+=.*", "NAME=VALUE")
+    return dict(each.split("=", 1) for each in settings)

@@ -1,0 +1,51 @@
+"""What the gate keeps on disk, so that it serves after a restart while the registry is away."""
+
+import os
+from pathlib import Path
+
+import msgspec
+import structlog
+
+from gpufleet.dra.files import PARTIAL_SUFFIX
+from gpufleet.pool.protocol import RosterEntry
+
+VERSION = 1
+
+_log = structlog.get_logger()
+
+
+class Record(msgspec.Struct, frozen=True):
+    version: int = VERSION
+    registry: str = ""
+    zone: str = ""
+    auth_token: str = ""
+    clients: tuple[RosterEntry, ...] = ()
+    # The clients that came while their GPUs were on offer. The others are refused until they are.
+    welcomed: frozenset[str] = frozenset()
+
+    def __repr__(self) -> str:
+        return f"Record({self.zone}, {len(self.clients)} clients)"
+
+
+def load(file: Path) -> Record:
+    """The registry has all of it, so one that cannot be read costs only an enrolment."""
+    try:
+        record = msgspec.json.decode(file.read_bytes(), type=Record)
+        if record.version == VERSION:
+            return record
+        _log.warning("ignoring the roster of another release", file=str(file), version=record.version)
+    except FileNotFoundError:
+        pass
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        _log.warning("ignoring a damaged roster", file=str(file))
+    return Record()
+
+
+def save(file: Path, record: Record) -> None:
+    """Synced, or a power cut could bring back a revoked client."""
+    partial = file.with_name(file.name + PARTIAL_SUFFIX)
+    with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as stream:
+        stream.write(msgspec.json.encode(record))
+        stream.flush()
+        os.fsync(stream.fileno())
+    partial.replace(file)

@@ -1,0 +1,131 @@
+"""Replaces outdated gates, in the operator. Their clients cannot reconnect, so each goes under a hold."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import structlog
+
+from gpufleet.api.core import Node, Pod
+from gpufleet.api.fleetpolicy import Mode
+from gpufleet.api.meta import Kind, Manifest, Metadata, Object
+from gpufleet.api.names import ALLOCATOR_LABEL, GROUP, Allocator, bounded_name
+from gpufleet.api.nodehold import NodeHold, NodeHoldSpec, Priority, Scope
+from gpufleet.kube.controller import Controller
+from gpufleet.kube.process import Process
+from gpufleet.usage.fleet import Fleet
+from gpufleet.usage.serving import GATE_LABELS
+
+OWNER = "gate"
+REVISION_LABEL = "controller-revision-hash"
+_OURS = {f"{GROUP}/replaces": "gate"}
+# The key of the pods that have no node yet.
+_UNPLACED = ""
+
+_log = structlog.get_logger()
+
+
+class Revision(Object, kw_only=True):
+    """One version of a DaemonSet's template."""
+
+    KIND = Kind("apps/v1", "ControllerRevision", "controllerrevisions")
+    revision: int = 0
+
+
+@dataclass
+class Step:
+    hold: bool = False
+    release: bool = False
+    delete: list[Pod] = field(default_factory=list)
+
+
+def next_step(wanted: str | None, pods: Sequence[Pod], hold: NodeHold | None, serving: bool) -> Step:
+    """`wanted` is the latest revision, if there is a DaemonSet. `serving` says whether the node is to have a gate."""
+    if wanted is None or not serving:
+        return Step(release=hold is not None)
+    staying = [pod for pod in pods if not pod.deleting]
+    if outdated := _outdated(wanted, staying):
+        return Step(hold=hold is None, delete=outdated if hold and hold.ready and not hold.deleting else [])
+    # A new gate that never becomes ready keeps its place in the budget, and so stops a bad rollout.
+    return Step(release=hold is not None and (any(pod.ready for pod in staying) or bool(staying and not hold.ready)))
+
+
+def _outdated(wanted: str, pods: Sequence[Pod]) -> list[Pod]:
+    return [pod for pod in pods if pod.metadata.labels.get(REVISION_LABEL) != wanted]
+
+
+def hold_for(node: str) -> Manifest:
+    spec = NodeHoldSpec(node, OWNER, Scope.GPUS, "to replace its outdated gate", priority=Priority.ROLLOUT)
+    return NodeHold(metadata=Metadata(name=bounded_name(node, "gate"), labels=_OURS), spec=spec).manifest()
+
+
+def start(process: Process, fleet: Fleet, namespace: str) -> None:
+    """Call as the leader, before the caches have started to fill."""
+    process.spawn(_Replacer(process, fleet, namespace).run())
+
+
+class _Replacer:
+    def __init__(self, process: Process, fleet: Fleet, namespace: str) -> None:
+        self._process = process
+        self._fleet = fleet
+        selector = ",".join(f"{key}={value}" for key, value in GATE_LABELS.items())
+        self._revisions = process.watch(Revision, namespace, labels=selector)
+        self._pods = process.watch(Pod, namespace, labels=selector)
+        self._pods_by_node = self._pods.index(lambda pod: [pod.spec.node_name])
+        self._controller = Controller("gates", self._reconcile, workers=4, max_backoff_seconds=30)
+
+    async def run(self) -> None:
+        await self._process.synced()
+        fleet, wake = self._fleet, self._controller.queue.add
+
+        def changed(*versions: Pod | NodeHold | Node | None) -> None:
+            for each in filter(None, versions):
+                if isinstance(each, Pod):
+                    wake(each.spec.node_name)
+                elif isinstance(each, NodeHold):
+                    if _is_ours(each):
+                        wake(each.spec.node)
+                elif each.name in self._pods_by_node or self._hold(each.name):
+                    wake(each.name)
+
+        def wake_all(*_: object) -> None:
+            changed(*self._pods.all(), *fleet.holds.all())
+
+        for informer in (self._pods, fleet.holds, fleet.nodes):
+            informer.subscribe(changed)
+        self._revisions.subscribe(wake_all)
+        fleet.policies.subscribe(lambda *_: wake(_UNPLACED))
+        wake_all()
+        await self._controller.run()
+
+    def _hold(self, node: str) -> NodeHold | None:
+        return next(filter(_is_ours, self._fleet.holds_by_node[node]), None)
+
+    def _serving(self, name: str) -> bool:
+        node, gpu_node = self._fleet.nodes.get(name), self._fleet.gpu_nodes.get(name)
+        if node is None:
+            return False
+        # With no label the chart's default counts, which only the node knows.
+        default = gpu_node.status.allocator if gpu_node else ""
+        return node.metadata.labels.get(ALLOCATOR_LABEL, default) == Allocator.POOL
+
+    async def _reconcile(self, node: str) -> None:
+        client, policy = self._process.client, self._fleet.policy
+        latest = max(self._revisions.all(), key=lambda each: each.revision, default=None)
+        wanted = latest.metadata.labels.get(REVISION_LABEL) if latest else None
+        pods, hold = self._pods_by_node[node], self._hold(node)
+        if node == _UNPLACED:
+            enforcing = policy is not None and policy.spec.mode is Mode.ENFORCE
+            step = Step(delete=_outdated(wanted, pods) if wanted and enforcing else [])
+        else:
+            step = next_step(wanted, pods, hold, self._serving(node))
+        if step.hold:
+            await self._fleet.holds.catch_up(await client.create(NodeHold, hold_for(node)))
+        for pod in step.delete:
+            await client.delete(pod)
+            _log.info("replacing a gate", node=node, pod=pod.name)
+        if hold and step.release:
+            await client.delete(hold)
+
+
+def _is_ours(hold: NodeHold) -> bool:
+    return _OURS.items() <= hold.metadata.labels.items()

@@ -1,0 +1,101 @@
+"""What either transport's serving side needs: its options, its view of the node, and when to leave."""
+
+import asyncio
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import structlog
+
+from gpufleet.api.errors import FleetError, InputError
+from gpufleet.api.gpunode import GPUNode, GPUNodeStatus
+from gpufleet.api.names import ALLOCATOR_LABEL, Allocator
+from gpufleet.api.nodehold import NodeHold
+from gpufleet.kube.process import Process
+from gpufleet.pool.gate.offer import OwnNode, Place, Situation, place_of
+from gpufleet.usage.serving import PoolUse, UseWriter
+
+# After SIGTERM: to withdraw the offer, and for the watch to bring a change of label that may be the cause.
+LAST_WORD_SECONDS = 1
+
+_log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class NodeOptions:
+    name: str
+    host_root: Path
+    state_dir: Path
+    zone_label: str
+    address: str
+    min_driver: str
+
+
+class Surroundings:
+    def __init__(self, process: Process, options: NodeOptions) -> None:
+        self.options = options
+        self.use = PoolUse()
+        self._process = process
+        named = f"metadata.name={options.name}"
+        self._nodes, self._gpu_nodes = process.watch(OwnNode, fields=named), process.watch(GPUNode, fields=named)
+        self._holds = process.watch(NodeHold, fields=f"spec.node={options.name}")
+        self._writer = UseWriter(options.state_dir)
+        self._leaving = False
+        self._subscribers: list[Callable[[], None]] = []
+
+    @classmethod
+    async def enter(cls, process: Process, options: NodeOptions) -> Self:
+        self = cls(process, options)
+        await self._enter()
+        return self
+
+    async def _enter(self) -> None:
+        await self._process.synced()
+        if (node := self._nodes.get(self.options.name)) is None:
+            raise InputError(f"the cluster has no node named {self.options.name!r}")
+        self._node, self._labelled = node, ALLOCATOR_LABEL in node.metadata.labels
+        try:
+            self._boot_id = (self.options.host_root / "proc/sys/kernel/random/boot_id").read_text().strip()
+            self.options.state_dir.mkdir(parents=True, exist_ok=True)
+            self.options.state_dir.chmod(0o700)
+            await self._writer.lock()
+        except OSError as error:
+            raise FleetError(f"cannot use {error.filename}: {error.strerror}") from None
+        told = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, told.set)
+        self._process.spawn(self._leave(told))
+
+    def subscribe(self, on_change: Callable[[], None]) -> None:
+        self._subscribers.append(on_change)
+        for informer in (self._nodes, self._gpu_nodes, self._holds):
+            informer.subscribe(lambda *_: on_change())
+
+    def situation(self) -> Situation:
+        self._node = self._nodes.get(self.options.name) or self._node
+        gpu_node = self._gpu_nodes.get(self.options.name)
+        status = gpu_node.status if gpu_node else GPUNodeStatus()
+        return Situation(self._node, status, self._holds.all(), self._boot_id, self.options.min_driver, self._leaving)
+
+    def place(self, known_zone: str = "") -> Place:
+        return place_of(self.situation().node, self.options.zone_label, self.options.address, known_zone)
+
+    def declare(self, use: PoolUse) -> None:
+        self._writer.write(use)
+        self.use = use
+
+    async def _leave(self, told: asyncio.Event) -> None:
+        """A DaemonSet removes its pod at once when the node's label changes. The clients may finish first."""
+        await told.wait()
+        self._leaving = True
+        for on_change in self._subscribers:
+            on_change()
+        await asyncio.sleep(LAST_WORD_SECONDS)
+        # A node that came with no label is pooled by the chart's default.
+        default = "" if self._labelled else Allocator.POOL
+        if self.situation().node.metadata.labels.get(ALLOCATOR_LABEL, default) != Allocator.POOL:
+            _log.info("leaving the pool once its clients have gone", clients=sorted(self.use.clients))
+            while not self.use.idle:
+                await asyncio.sleep(0.2)
+        signal.raise_signal(signal.SIGINT)
