@@ -197,3 +197,5 @@ monitoring:
   dashboard: false
   # Added to all three, for Prometheus and Grafana to select them by.
   labels: {}
+  # Where your people read docs/runbook.md. The alerts link to its headings.
+  runbookUrl: ""
