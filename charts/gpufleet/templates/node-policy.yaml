@@ -10,7 +10,7 @@ spec:
   matchConstraints:
     resourceRules:
       - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [resourceslices], operations: [CREATE, UPDATE, DELETE]}
-      - {apiGroups: [gpufleet.dev], apiVersions: ["*"], resources: [gpunodes, gpunodes/status], operations: [CREATE, UPDATE, DELETE]}
+      - {apiGroups: [gpufleet.dev], apiVersions: ["*"], resources: [gpunodes, gpunodes/status, gpuleases], operations: [CREATE, UPDATE, DELETE]}
       - {apiGroups: [events.k8s.io], apiVersions: [v1], resources: [events], operations: [CREATE]}
   matchConditions:
     - name: from-a-node
@@ -25,11 +25,18 @@ spec:
       message: the token is not bound to a pod on a node
     - expression: >-
         request.resource.resource == "gpunodes" ? variables.target.metadata.name == variables.node :
+        request.resource.resource == "gpuleases" ? variables.target.spec.node == variables.node :
         request.resource.resource == "events" ?
           variables.target.regarding.kind == "Node" && variables.target.regarding.name == variables.node :
         variables.target.spec.?nodeName.orValue("") == variables.node && variables.target.spec.pool.name == variables.node &&
           variables.target.spec.driver == "gpu.gpufleet.dev"
       messageExpression: '"node " + variables.node + " may write only its own objects"'
+    # Otherwise it could take the name that another node will need. Longer names are cut and hashed, which CEL cannot do.
+    - expression: >-
+        request.resource.resource != "gpuleases" || size(variables.node) > 216 ||
+        size(variables.target.spec.claim.uid) == 36 &&
+          variables.target.metadata.name == variables.node + "-" + variables.target.spec.claim.uid
+      message: a GPULease is named after its node and its claim's UID
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -19,6 +19,9 @@ rules:
   - {apiGroups: [gpufleet.dev], resources: [gpunodes], verbs: [list, watch, create, patch]}
   - {apiGroups: [gpufleet.dev], resources: [gpunodes/status], verbs: [update]}
   - {apiGroups: [gpufleet.dev], resources: [nodeholds], verbs: [list, watch]}
+  {{- if (.Values.pool).registry }}
+  - {apiGroups: [gpufleet.dev], resources: [gpuleases], verbs: [get, create, patch, delete]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -1,6 +1,19 @@
 {{- if .Values.node.enabled }}
 {{- $node := .Values.node }}
 {{- $kubelet := clean $node.kubeletDir }}
+{{- $pool := .Values.pool | default dict }}
+{{- $poolDir := printf "%s/plugins/pool.gpufleet.dev" $kubelet }}
+{{- if $pool.registry }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: gpufleet-pool-client
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "gpufleet.labels" "node" | nindent 4 }}
+data:
+  client.json: {{ $pool.client | default dict | toJson | quote }}
+---
+{{- end }}
 {{- with $node.faultCatalogue }}
 apiVersion: v1
 kind: ConfigMap
@@ -30,6 +43,9 @@ spec:
       labels: {{- include "gpufleet.labels" "node" | nindent 8 }}
       annotations:
         gpufleet.dev/fault-catalogue: {{ toJson $node.faultCatalogue | sha256sum | trunc 16 | quote }}
+        {{- if $pool.registry }}
+        gpufleet.dev/pool-client: {{ toJson $pool.client | sha256sum | trunc 16 | quote }}
+        {{- end }}
     spec:
       serviceAccountName: gpufleet-node
       priorityClassName: {{ quote $node.priorityClassName }}
@@ -52,6 +68,15 @@ spec:
             - --vendor-timeout-seconds={{ $node.vendorTimeoutSeconds }}
             {{- if $node.faultCatalogue }}
             - --catalogue=/etc/gpufleet/catalogue.yaml
+            {{- end }}
+            {{- if $pool.registry }}
+            - {{ printf "--pool-registry=%s" $pool.registry | quote }}
+            - --pool-transport={{ $pool.transport | default "lupine" }}
+            - --pool-token-file=/etc/gpufleet-pool/token/node
+            - --pool-client=/etc/gpufleet-pool/client/client.json
+            {{- if $pool.caConfigMap }}
+            - --pool-ca-file=/etc/gpufleet-pool/ca/ca.crt
+            {{- end }}
             {{- end }}
             {{- include "gpufleet.processArgs" . | nindent 12 }}
           env:
@@ -79,6 +104,14 @@ spec:
             {{- if $node.faultCatalogue }}
             - {name: catalogue, mountPath: /etc/gpufleet, readOnly: true}
             {{- end }}
+            {{- if $pool.registry }}
+            - {name: pool, mountPath: {{ quote $poolDir }}}
+            - {name: pool-token, mountPath: /etc/gpufleet-pool/token, readOnly: true}
+            - {name: pool-client, mountPath: /etc/gpufleet-pool/client, readOnly: true}
+            {{- if $pool.caConfigMap }}
+            - {name: pool-ca, mountPath: /etc/gpufleet-pool/ca, readOnly: true}
+            {{- end }}
+            {{- end }}
       volumes:
         - {name: host, hostPath: {path: {{ quote $node.hostRoot }}, type: Directory}}
         - {name: registry, hostPath: {path: {{ printf "%s/plugins_registry" $kubelet | quote }}, type: Directory}}
@@ -89,5 +122,15 @@ spec:
         - {name: state, hostPath: {path: {{ quote $node.stateDir }}, type: DirectoryOrCreate}}
         {{- if $node.faultCatalogue }}
         - {name: catalogue, configMap: {name: gpufleet-fault-catalogue}}
+        {{- end }}
+        {{- if $pool.registry }}
+        - {name: pool, hostPath: {path: {{ quote $poolDir }}, type: DirectoryOrCreate}}
+        # Optional, so that a missing token fails claims on the pool and leaves the node's own GPUs watched.
+        - name: pool-token
+          secret: {secretName: {{ $pool.tokenSecret | default "gpufleet-pool" | quote }}, items: [{key: node, path: node}], optional: true}
+        - {name: pool-client, configMap: {name: gpufleet-pool-client}}
+        {{- with $pool.caConfigMap }}
+        - {name: pool-ca, configMap: {name: {{ quote . }}}}
+        {{- end }}
         {{- end }}
 {{- end }}

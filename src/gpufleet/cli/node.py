@@ -1,13 +1,18 @@
 """`gpufleet node`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gpufleet.api.errors import InputError
 from gpufleet.api.names import Allocator
+from gpufleet.cli.operator import Transport
 from gpufleet.cli.output import Context, Kubeconfig
 from gpufleet.cli.process_options import Level, Listen, LogLevel, WatchIdleSeconds
+
+if TYPE_CHECKING:
+    from gpufleet.pool.driver.run import ClientSettings
 
 
 def node(
@@ -26,6 +31,15 @@ def node(
     vendor_timeout_seconds: Annotated[
         float, typer.Option(min=0.1, help="A GPU that takes longer to answer is Unknown.")
     ] = 30,
+    pool_registry: Annotated[
+        str, typer.Option(metavar="URL", help="The GPU pool's registry. With it, pods here can claim pooled GPUs.")
+    ] = "",
+    pool_token_file: Annotated[Path | None, typer.Option(help="The node's token for that registry.")] = None,
+    pool_ca_file: Annotated[Path | None, typer.Option(help="The private CA of the registry and the gates.")] = None,
+    pool_transport: Annotated[
+        Transport, typer.Option(case_sensitive=False, help="What carries CUDA calls to pooled GPUs.")
+    ] = Transport.LUPINE,
+    pool_client: Annotated[Path | None, typer.Option(help="Settings that name the transport's libraries.")] = None,
     listen: Listen = "127.0.0.1:8080",
     log_level: LogLevel = Level.INFO,
     watch_idle_seconds: WatchIdleSeconds = 90,
@@ -34,9 +48,31 @@ def node(
 ) -> None:
     """Run on a node: publish its GPUs, watch their health, and hand them to pods."""
     from gpufleet.devices.faults.catalogue import Catalogue
-    from gpufleet.kube.process import ProcessOptions, run_process
+    from gpufleet.kube.process import Process, ProcessOptions, run_process
     from gpufleet.node.agent import NodeOptions, run_node
 
+    pool = None
+    if pool_registry:
+        from gpufleet.pool.driver.run import DriverOptions, PoolDriver
+
+        if not pool_token_file:
+            raise InputError("--pool-registry needs --pool-token-file")
+        pool = PoolDriver(
+            DriverOptions(
+                node=node_name,
+                host_root=host_root.absolute(),
+                kubelet_dir=kubelet_dir.absolute(),
+                cdi_dir=cdi_dir,
+                poll_seconds=poll_seconds,
+                registry=pool_registry,
+                token_file=pool_token_file,
+                ca_file=pool_ca_file,
+                transport=pool_transport,
+                client=_client_settings(pool_client),
+            )
+        )
+    elif pool_token_file or pool_ca_file or pool_client:
+        raise InputError("the other --pool options need --pool-registry")
     options = NodeOptions(
         name=node_name,
         host_root=host_root.absolute(),
@@ -47,6 +83,28 @@ def node(
         catalogue=Catalogue.load(catalogue),
         poll_seconds=poll_seconds,
         vendor_timeout_seconds=vendor_timeout_seconds,
+        other_problem=lambda: pool.problem() if pool else "",
     )
+
+    async def start(process: Process) -> None:
+        await run_node(process, options)
+        if pool:
+            process.spawn(pool.run(process))
+
     process_options = ProcessOptions(listen, log_level, watch_idle_seconds, kubeconfig, context)
-    run_process("gpufleet-node", process_options, lambda process: run_node(process, options))
+    run_process("gpufleet-node", process_options, start)
+
+
+def _client_settings(file: Path | None) -> "ClientSettings":
+    from gpufleet.api.documents import convert_strictly
+    from gpufleet.cli.files import read_documents
+    from gpufleet.pool.driver.pins import named_twice
+    from gpufleet.pool.driver.run import ClientSettings
+
+    documents = read_documents(str(file), max_mib=1) if file else []
+    if len(documents) > 1:
+        raise InputError(f"{file} holds {len(documents)} documents, not one")
+    settings = convert_strictly(documents[0] if documents else {}, ClientSettings, str(file))
+    if name := named_twice(settings.libraries):
+        raise InputError(f"{file} names {name} twice for one architecture")
+    return settings

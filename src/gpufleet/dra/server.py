@@ -29,6 +29,7 @@ class Grant(NamedTuple):
     request: str
     device: str
     cdi_ids: Sequence[str]
+    pool: str = ""  # if not the server's
 
 
 class Driver(Protocol):
@@ -95,7 +96,7 @@ class PluginServer:
             for grant in await self._driver.prepare(claim.namespace, claim.name, claim.uid):
                 result.devices.add(
                     request_names=[grant.request],
-                    pool_name=self._pool,
+                    pool_name=grant.pool or self._pool,
                     device_name=grant.device,
                     cdi_device_ids=grant.cdi_ids,
                 )

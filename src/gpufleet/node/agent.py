@@ -1,6 +1,6 @@
 """Wires the node's parts together and starts them in order."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,6 +48,8 @@ class NodeOptions:
     catalogue: Catalogue
     poll_seconds: float
     vendor_timeout_seconds: float
+    # Why something else in this process is not ready, or nothing.
+    other_problem: Callable[[], str] = str
 
 
 async def run_node(process: Process, options: NodeOptions) -> None:
@@ -163,7 +165,7 @@ class Agent:
     def _problems(self) -> Iterator[str]:
         if not (self._reporter.stored and self._claims.recovered.is_set()):
             yield "starting"
-        yield from filter(None, (self._publisher.problem, self._server.problem))
+        yield from filter(None, (self._publisher.problem, self._server.problem, self._options.other_problem()))
 
     def _status(self) -> GPUNodeStatus | None:
         if self._publisher.problem is None:

@@ -137,7 +137,7 @@ class Claims:
     async def release_abandoned(self, records: Iterable[PreparedClaim]) -> None:
         """Drops the records that neither the kubelet nor the API has any more, which nobody will unprepare."""
         for record in list(records):
-            if kubelet_has(self._kubelet_dir, record):
+            if kubelet_has(self._kubelet_dir, record.uid, record.pod_uids):
                 continue
             claim = await self._client.get(ResourceClaim, record.name, record.namespace)
             if self._checkpoint.claims.get(record.uid) is not record:

@@ -1,0 +1,112 @@
+"""Wires the driver's parts together, in the node's process."""
+
+import asyncio
+import platform
+import random
+import ssl
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+import certifi
+from prometheus_client import Gauge
+
+from gpufleet.api.errors import FleetError
+from gpufleet.api.meta import Model
+from gpufleet.api.pool import POOL_DRIVER
+from gpufleet.dra.server import PluginServer
+from gpufleet.kube.client import Client
+from gpufleet.kube.controller import Controller
+from gpufleet.kube.process import Process
+from gpufleet.pool.driver.claims import Claims
+from gpufleet.pool.driver.leases import Leases
+from gpufleet.pool.driver.libraries import Libraries
+from gpufleet.pool.driver.pins import OptionalUrl, Pin, pins_for
+from gpufleet.pool.driver.store import Store
+from gpufleet.pool.registry import Registry
+from gpufleet.pool.transports import Transport
+from gpufleet.pool.transports.lupine import Lupine
+from gpufleet.pool.transports.thunder import Thunder
+
+WARMING_SECONDS = 3600
+
+_prepared = Gauge("gpufleet_pool_prepared_claims", "Claims on the pool that are prepared on this node.")
+
+
+class ClientSettings(Model):
+    libraries: tuple[Pin, ...] = ()
+    # The rest is for Thunder's client.
+    install_url: OptionalUrl = ""
+    artifact_base_url: OptionalUrl = ""
+    telemetry_url: OptionalUrl = ""
+
+
+@dataclass(frozen=True)
+class DriverOptions:
+    node: str
+    host_root: Path
+    kubelet_dir: Path
+    cdi_dir: Path
+    poll_seconds: float
+    registry: str
+    token_file: Path
+    ca_file: Path | None
+    transport: str
+    client: ClientSettings
+
+
+class PoolDriver:
+    def __init__(self, options: DriverOptions) -> None:
+        self.problem: Callable[[], str] = lambda: "starting"
+        self._options = options
+        self._registry = Registry(options.registry, options.token_file, options.ca_file)
+
+    async def run(self, process: Process) -> None:
+        options = self._options
+        async with self.opened(process.client) as (claims, store, libraries), asyncio.TaskGroup() as tasks:
+            server = PluginServer(POOL_DRIVER, "", options.kubelet_dir, claims, lambda: None)
+            self.problem = lambda: server.problem and f"{POOL_DRIVER}: {server.problem}"
+            _prepared.set_function(store.records.__len__)
+            tidying = Controller("pool-claims", claims.tidy, workers=2, max_backoff_seconds=options.poll_seconds)
+            for work in (server.run(), tidying.run(), _keep_warm(libraries)):
+                tasks.create_task(work)
+            while True:
+                for uid in store.uids():
+                    tidying.queue.add(uid)
+                await asyncio.sleep(options.poll_seconds)
+
+    @asynccontextmanager
+    async def opened(self, client: Client) -> AsyncIterator[tuple[Claims, Store, Libraries]]:
+        options, settings = self._options, self._options.client
+        # It has the same path on the host, which mounts need.
+        directory = options.kubelet_dir / "plugins" / POOL_DRIVER
+        pins = pins_for(settings.libraries, platform.machine())
+        installer = settings.install_url if options.transport == "thunder" else ""
+        tls = ssl.create_default_context()
+        if options.ca_file:
+            tls.load_verify_locations(options.ca_file)
+        downloads = aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=tls), trust_env=True)
+        async with self._registry, downloads:
+            try:
+                store = Store(directory / "claims", options.cdi_dir, options.host_root)
+                libraries = Libraries(directory / "libraries", downloads, pins, installer, settings.artifact_base_url)
+            except OSError as error:
+                raise FleetError(f"cannot use {error.filename}: {error.strerror}") from None
+            leases = Leases(client, self._registry, options.node)
+            yield Claims(client, leases, store, libraries, self._transport(), options.kubelet_dir), store, libraries
+
+    def _transport(self) -> Transport:
+        options = self._options
+        # A container's whole process trusts this bundle, so it has the public roots too.
+        bundle = b"\n".join(file.read_bytes() for file in (Path(certifi.where()), options.ca_file) if file)
+        if options.transport == "thunder":
+            return Thunder(self._registry.url, options.client.telemetry_url, bundle)
+        return Lupine(platform.machine(), bundle)
+
+
+async def _keep_warm(libraries: Libraries) -> None:
+    while True:
+        await libraries.refresh()
+        await asyncio.sleep(WARMING_SECONDS * random.uniform(0.75, 1))

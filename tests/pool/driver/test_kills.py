@@ -1,0 +1,119 @@
+"""Whenever the node dies, nothing is left once its claims are unprepared."""
+
+import asyncio
+import random
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import grpc
+import pytest
+
+from gpufleet.dra import protocol
+from gpufleet.pool import driver
+from tests.node.rig import request_for
+from tests.pool.driver.rig import Container, NodeProcess, running_pool
+from tests.properties import SEED
+
+CLAIMS, AT_ONCE, KILLS = 200, 10, 8
+_TRACED = {str(Path(driver.__file__).with_name(name)) for name in ("claims.py", "leases.py", "store.py")}
+_TRACED.add(str(Path(driver.__file__).parents[2] / "dra/files.py"))
+
+
+class Killed(BaseException):
+    """No handler of the driver's catches it."""
+
+
+@contextmanager
+def killed_at_a_new_line(passed):
+    def trace(frame, event, _):
+        if frame.f_code.co_filename not in _TRACED:
+            return None
+        if event == "line" and (line := (frame.f_code.co_filename, frame.f_lineno)) not in passed:
+            passed.add(line)
+            raise Killed
+        return trace
+
+    earlier = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(earlier)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("then", ["unprepare", pytest.param("prepare", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("during", ["prepare", "unprepare"])
+async def test_a_restart_before_any_line(pool, node, during, then):
+    claim, passed = await pool.claim(), set()
+    while True:
+        if during == "unprepare":
+            await node.prepare(claim)
+        try:
+            with killed_at_a_new_line(passed):
+                await getattr(node, during)(claim)
+            break
+        except Killed:
+            await node.restart()
+        if then == "prepare":
+            await node.prepare(claim)
+            assert await pool.hub.node.discover(node.container(claim).secret)
+            assert len(await pool.live_tokens()) == 1
+        await node.unprepare(claim)
+        assert await pool.leftovers() == []
+    await node.unprepare(claim)
+    assert len(passed) > (80 if during == "prepare" else 20)
+
+
+async def test_200_claims_with_the_node_killed_at_random_leave_nothing(client, control_plane, short_path):
+    chance = random.Random(SEED)
+    # A kill comes a little after each of these calls has begun, and meets whatever the other claims are doing.
+    fatal = {number: chance.uniform(0, 0.05) for number in chance.sample(range(2 * CLAIMS), KILLS)}
+    # A pod that is deleted while it starts is unprepared with no second prepare.
+    gives_up = [chance.random() < 0.5 for _ in range(CLAIMS)]
+    kills, interrupted, calls, up = asyncio.Queue(), [], iter(range(10 * CLAIMS)), asyncio.Event()
+
+    async def call(method, claim):
+        await up.wait()
+        if (number := next(calls)) in fatal:
+            kills.put_nowait(fatal[number])
+        try:
+            response = await node.call(method, request_for(claim), node.pool_socket)
+        except grpc.aio.AioRpcError:
+            interrupted.append(method)
+            return False
+        assert response.claims[claim.metadata.uid].error == ""
+        return True
+
+    async def kubelet():
+        while gives_up:
+            impatient, claim = gives_up.pop(), await pool.claim()
+            while not (prepared := await call(protocol.PREPARE, claim)) and not impatient:
+                pass
+            if prepared:
+                assert await pool.hub.node.discover(Container(node.cdi_dir, claim).secret)
+            while not await call(protocol.UNPREPARE, claim):
+                pass
+            await client.delete(claim)
+
+    async def killer():
+        while True:
+            await asyncio.sleep(await kills.get())
+            up.clear()
+            node.kill()
+            await node.start(ready=False)
+            up.set()
+
+    async with running_pool(client, short_path, AT_ONCE) as pool, NodeProcess(pool, control_plane.kubeconfig) as node:
+        await node.start()
+        up.set()
+        async with asyncio.TaskGroup() as tasks:
+            killing = tasks.create_task(killer())
+            await asyncio.gather(*(tasks.create_task(kubelet()) for _ in range(AT_ONCE)))
+            killing.cancel()
+        assert {protocol.PREPARE, protocol.UNPREPARE} == set(interrupted) and len(interrupted) >= KILLS
+        assert await pool.hub.live_clients(pool.zone) == []
+        assert await pool.leftovers() == []
+        assert pool.files.asked == {"libcuda.so.1": 1}
+        assert "gfclient_" not in node.log and "gfenrol_" not in node.log

@@ -1,0 +1,120 @@
+"""Thunder's transport, against a stand-in for their registry: no keys, single-use tokens, and no cascade."""
+
+import base64
+import json
+
+import pytest
+from aiohttp import web
+
+from gpufleet.api.errors import FleetError
+from gpufleet.pool.driver.run import ClientSettings
+from tests.pool.driver.rig import serving
+from tests.pool.driver.test_libraries import release
+from tests.support import unique
+
+
+class Hosted:
+    def __init__(self, zone):
+        self.zone, self.tokens, self.spent, self.clients = zone, {}, set(), set()
+        self.loses_reply = False
+        self.app = web.Application()
+        self.app.add_routes(
+            [
+                web.get("/api/v1/zones", self.zones),
+                web.post("/api/v1/enrollment-tokens", self.mint),
+                web.post("/api/v1/enrollment-tokens/enroll", self.redeem),
+                web.delete("/api/v1/enrollment-tokens/{id}/node", self.delete),
+                web.post("/api/v1/clients/{id}/revoke", self.revoke),
+            ]
+        )
+
+    async def zones(self, _):
+        return web.json_response({"zones": [{"zoneId": "z1", "displayName": self.zone}]})
+
+    async def mint(self, request):
+        self.tokens[name := unique("token")] = await request.json()
+        return web.json_response({"enrollmentTokenId": name, "enrollmentToken": f"secret-{name}"}, status=201)
+
+    async def redeem(self, request):
+        name = request.headers["Authorization"].removeprefix("Bearer secret-")
+        if name in self.spent:
+            return web.json_response({"error": "unauthorized", "message": "token already used"}, status=401)
+        self.spent.add(name)
+        self.clients.add(f"client-{name}")
+        if self.loses_reply:
+            raise web.HTTPBadGateway
+        asked = self.tokens[name]
+        claims = {"orgId": "org", "clientId": f"client-{name}"} | {key: asked[key] for key in ("gpuType", "gpuCount")}
+        payload = base64.urlsafe_b64encode(json.dumps(claims).encode()).decode().rstrip("=")
+        return web.json_response({"authToken": f"auth-{name}", "jwt": f"header.{payload}.signature"})
+
+    async def delete(self, request):
+        if not self.tokens.pop(name := request.match_info["id"], None):
+            raise web.HTTPNotFound
+        return web.json_response({"enrollmentTokenId": name, "clientId": f"client-{name}" * (name in self.spent)})
+
+    async def revoke(self, request):
+        self.clients.discard(request.match_info["id"])
+        return web.json_response({})
+
+
+@pytest.fixture
+async def hosted(pool):
+    hosted = Hosted(pool.zone)
+    release(pool.files, b"thunder")
+    settings = ClientSettings(install_url=f"{pool.files.url}/install.sh", telemetry_url="https://telemetry.example")
+    async with serving(hosted.app) as hosted.url:
+        hosted.node = await pool.node(transport="thunder", registry=hosted.url, client=settings)
+        yield hosted
+
+
+async def test_a_pod_gets_the_library_and_its_configuration(pool, hosted):
+    node, claim = hosted.node, await pool.claim("h100", "h100")
+    (node.root / "usr/bin").mkdir(parents=True)
+    (node.root / "usr/bin/nvidia-smi").touch()
+    await node.prepare(claim)
+    container, [token] = node.container(claim), hosted.tokens
+    config = json.loads(container.file("/etc/thunder/config.json").read_text())
+    assert config.pop("claims").startswith("header.")
+    assert config == {
+        "deviceId": f"client-{token}",
+        "clientId": f"client-{token}",
+        "orgId": "org",
+        "gpuType": "H100",
+        "gpuCount": 2,
+        "centralApiUrl": hosted.url,
+        "authToken": f"auth-{token}",
+        "enableGrpcTls": False,
+        "thunderdDiscoveryEnabled": True,
+        "telemetryCollector": "https://telemetry.example",
+    }
+    assert set(container.variables) == {"LD_PRELOAD", "THUNDER_GPU_TYPE", "THUNDER_GPU_COUNT"}
+    assert container.file(container.variables["LD_PRELOAD"]).read_bytes() == b"thunder"
+    assert "BEGIN CERTIFICATE" in container.file("/etc/ssl/certs/ca-certificates.crt").read_text()
+    assert [path for path in container.mounts if path.startswith("/usr")] == ["/usr/bin/nvidia-smi"]
+    assert token not in container.text
+
+    await node.restart()
+    await node.prepare(claim)
+    assert hosted.spent == {token}
+    await node.unprepare(claim)
+    assert (hosted.tokens, hosted.clients, await pool.leftovers()) == ({}, set(), [])
+
+
+async def test_a_spent_token_fails_the_claim_and_its_client_is_revoked(pool, hosted):
+    claim, hosted.loses_reply = await pool.claim(), True
+    with pytest.raises(FleetError, match="token already used"):
+        await hosted.node.prepare(claim)
+    assert (hosted.tokens, hosted.clients, await pool.leftovers()) == ({}, set(), [])
+
+
+async def test_a_client_whose_secret_was_lost_is_replaced(pool, hosted):
+    node, claim = hosted.node, await pool.claim()
+    await node.prepare(claim)
+    [first] = hosted.clients
+    (node.directory(claim) / "record.json").unlink()
+    await node.restart()
+    await node.prepare(claim)
+    [second], [lease] = hosted.clients, await pool.leases()
+    assert first != second == lease.spec.client_id
+    await node.unprepare(claim)
