@@ -1,25 +1,28 @@
-# A pod that uses an H100 of its zone's pool, on any node. See docs/pool.md.
+# Two GPUs from the zone's pool, for a pod on any node. The image and command are the lab's stand-in for a CUDA program.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:
-  name: pooled-h100
+  name: two-pooled-gpus
 spec:
   spec:
     devices:
       requests:
-        - name: gpu
-          exactly: {deviceClassName: h100.pool.gpufleet.dev, count: 1}
+        - name: gpus
+          exactly: {deviceClassName: h100.pool.gpufleet.dev, count: 2}
 ---
 apiVersion: v1
 kind: Pod
 metadata:
-  name: pooled
+  name: pool-pod
 spec:
+  terminationGracePeriodSeconds: 1
+  securityContext: {runAsNonRoot: true, runAsUser: 1000}
   resourceClaims:
-    - {name: gpu, resourceClaimTemplateName: pooled-h100}
+    - {name: gpus, resourceClaimTemplateName: two-pooled-gpus}
   containers:
     - name: main
-      image: busybox
-      command: [sleep, "3600"]
+      image: gpufleet:lab
+      command: [python3, -m, gpufleet.lab.lupine.client, --stay]
+      securityContext: {readOnlyRootFilesystem: true}
       resources:
-        claims: [{name: gpu}]
+        claims: [{name: gpus}]

@@ -60,7 +60,11 @@ def up(
     _clean_up_when_terminated()
     lab = _lab()
     lab.up(options, _say)
-    print(f"The lab is up: {', '.join(options.node_names)}, with {gpus} simulated GPU{'s' * (gpus != 1)} each.")
+    names = options.node_names
+    each = f", with {gpus} simulated GPU{'s' * (gpus != 1)} each" if nodes else ""
+    print(f"The lab is up: {', '.join(names[:nodes] or names)}{each}.")
+    if "pool" in addons:
+        print(f"{options.serving_node} serves its GPUs to the pool, and {names[-1]} has none of its own.")
     print("Try:  gpufleet lab exec -- gpufleet status")
     print(f"Or:   export KUBECONFIG={lab.kubeconfig}")
 
@@ -102,7 +106,7 @@ def fault(
     if kind not in FAULTS:
         raise InputError(f"unknown fault {kind!r}; choose from {', '.join(FAULTS)}")
     lab = _lab()
-    machine, count = lab.machine(node), len(lab.options.gpus)
+    machine, count = lab.machine(node), len(lab.options.gpus_of(node))
     if not 0 <= gpu < count:
         raise InputError(f"{node} has no GPU {gpu}; it has {count}, numbered from 0")
     machine.fault(gpu, kind)

@@ -45,10 +45,10 @@ class LocalHub:
             raise FleetError(done.stderr.strip().removeprefix("gpufleet: "))
         return done.stdout.strip()
 
-    def start(self, *flags: str, host: str = "127.0.0.1", log: Path | None = None) -> Child:
+    def start(self, *flags: str, host: str = "127.0.0.1", log: Path | None = None, dispatch: bool = True) -> Child:
         own = [f"--state={self.directory}", f"--listen={host}:{self.port}"]
         own += [f"--tls-cert={self.directory / 'hub.crt'}", f"--tls-key={self.directory / 'hub.key'}"]
-        own += [f"--nats-server={nats_program()}", f"--nats-port={self.nats_port}"]
+        own += [f"--nats-server={nats_program()}", f"--nats-port={self.nats_port}"] if dispatch else ["--no-dispatch"]
         return Child([*_GPUFLEET, "hub", *own, *flags], log or self.directory / "hub.log")
 
     def get(self, path: str, token: str = "") -> bytes | None:

@@ -8,7 +8,7 @@ from gpufleet.api.errors import FleetError, InputError
 
 MAX_NODES = 16
 MAX_GPUS = 16
-ADDONS = ("slurm", "dispatch")
+ADDONS = ("slurm", "pool", "dispatch")
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,27 @@ class LabOptions:
 
     @property
     def node_names(self) -> list[str]:
-        return [f"n{number}" for number in range(1, self.nodes + 1)]
+        """The pool adds two after the others: one that serves its GPUs, then one that has none."""
+        return [f"n{number}" for number in range(1, self.nodes + 2 * ("pool" in self.addons) + 1)]
+
+    @property
+    def serving_node(self) -> str:
+        return f"n{self.nodes + 1}"
+
+    def gpus_of(self, node: str) -> tuple[str, ...]:
+        from gpufleet.lab.hardware.models import MODELS
+
+        if node == self.serving_node:
+            # The transports carry only CUDA.
+            return tuple(model for model in self.gpus if MODELS[model].driver == "nvidia") or LabOptions.gpus
+        return self.gpus if node in self.node_names[: self.nodes] else ()
 
     def check(self) -> None:
         from gpufleet.lab.hardware.models import MODELS
 
-        if not 1 <= self.nodes <= MAX_NODES:
-            raise InputError(f"a lab has 1 to {MAX_NODES} nodes, not {self.nodes}")
+        fewest = 0 if "pool" in self.addons else 1
+        if not fewest <= self.nodes <= MAX_NODES:
+            raise InputError(f"a lab has {fewest} to {MAX_NODES} nodes, not {self.nodes}")
         if len(self.gpus) > MAX_GPUS:
             raise InputError(f"a node has 0 to {MAX_GPUS} GPUs, not {len(self.gpus)}")
         for model in self.gpus:

@@ -38,6 +38,20 @@ def install(layout: Layout, extra_values: dict[str, Any], addon_values: Sequence
         raise FleetError(f"helm could not install the chart:\n{done.stderr.strip()}")
 
 
+def apply(layout: Layout, *objects: dict[str, Any]) -> None:
+    """Objects of the core group that the chart's pods need."""
+    items = [{"apiVersion": "v1", **each} for each in objects]
+    done = subprocess.run(
+        [programs.path("kubectl"), f"--kubeconfig={layout.kubeconfig}", "apply", "--server-side", "--filename=-"],
+        input=json.dumps({"apiVersion": "v1", "kind": "List", "items": items}),
+        env=clean_environment() | {"HOME": str(layout.directory)},
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        raise FleetError(f"cannot create what the chart's pods need:\n{done.stderr.strip()}")
+
+
 def obstacles(api: ApiReader, options: LabOptions) -> list[str]:
     """What still keeps the lab from being ready."""
     ready_nodes = {node["metadata"]["name"] for node in api.items("/api/v1/nodes") if _takes_pods(node)}
@@ -64,7 +78,7 @@ def obstacles(api: ApiReader, options: LabOptions) -> list[str]:
     wanted = len(options.gpus) if allocates else 0
     return found + [
         f"{name} has published {published[name]} of {wanted} GPUs"
-        for name in options.node_names
+        for name in options.node_names[: options.nodes]
         if published[name] < wanted
     ]
 

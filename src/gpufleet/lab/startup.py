@@ -33,14 +33,15 @@ def start(layout: Layout, record: Record, progress: Callable[[str], None]) -> No
     _link_commands(layout)
     for name in options.node_names:
         layout.machine_root(name).parent.mkdir(parents=True)
-        Machine.create(layout.machine_root(name), name, options.gpus)
+        Machine.create(layout.machine_root(name), name, options.gpus_of(name))
         if not options.simulated:
             recovery.install_systemctl(layout.machine_root(name), programs.path("busybox"))
     for addon in addons.chosen(options):
         addon.prepare(layout, options)
 
     kind = "simulated" if options.simulated else "real"
-    progress(f"Starting Kubernetes {programs.KUBERNETES} with {options.nodes} {kind} node{'s' * (options.nodes > 1)}")
+    count = len(options.node_names)
+    progress(f"Starting Kubernetes {programs.KUBERNETES} with {count} {kind} node{'s' * (count > 1)}")
     check_supervisor = _launch_supervisor(layout, record)
     layers = []
     if not options.simulated:
@@ -108,6 +109,6 @@ def _wait_until_ready(layout: Layout, record: Record, check_supervisor: Callable
         return not obstacles
 
     try:
-        wait_for("the lab", is_clear, timeout=120 + 20 * record.options.nodes, poll=0.25)
+        wait_for("the lab", is_clear, timeout=120 + 20 * len(record.options.node_names), poll=0.25)
     except FleetError as error:
         raise FleetError("\n".join([str(error), *obstacles])) from None

@@ -1,16 +1,13 @@
 """`lab up --with slurm`: Slurm, a site in front of it, and the virtual node `slurm`."""
 
 import json
-import subprocess
 from contextlib import ExitStack
 from typing import Any
 
-from gpufleet.api.errors import FleetError
-from gpufleet.lab import programs, release
+from gpufleet.lab import release
 from gpufleet.lab.api_reader import ApiReader, is_ready
 from gpufleet.lab.layout import Layout
 from gpufleet.lab.options import LabOptions
-from gpufleet.lab.processes import clean_environment
 from gpufleet.lab.slurm import cluster
 from gpufleet.lab.slurm.site import Site
 
@@ -39,7 +36,7 @@ def values(layout: Layout, options: LabOptions) -> dict[str, Any]:
         "stringData": {"token": site.token_file.read_text()},
     }
     namespaces = [{"kind": "Namespace", "metadata": {"name": name}} for name in (release.NAMESPACE, *NAMESPACES)]
-    _apply(layout, [{"apiVersion": "v1", **each} for each in (*namespaces, secret)])
+    release.apply(layout, *namespaces, secret)
     config = {
         "InterlinkURL": settings["InterlinkAddress"],
         "InterlinkPort": str(settings["InterlinkPort"]),
@@ -62,15 +59,3 @@ def obstacles(layout: Layout, api: ApiReader) -> list[str]:
 
 def _slurm(layout: Layout) -> cluster.Slurm:
     return cluster.Slurm(layout.directory / "slurm")
-
-
-def _apply(layout: Layout, items: list[dict[str, Any]]) -> None:
-    done = subprocess.run(
-        [programs.path("kubectl"), f"--kubeconfig={layout.kubeconfig}", "apply", "--server-side", "--filename=-"],
-        input=json.dumps({"apiVersion": "v1", "kind": "List", "items": items}),
-        env=clean_environment() | {"HOME": str(layout.directory)},
-        capture_output=True,
-        text=True,
-    )
-    if done.returncode:
-        raise FleetError(f"cannot create the site's Secret: {done.stderr.strip()}")

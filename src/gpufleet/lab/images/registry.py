@@ -43,7 +43,7 @@ class Registry:
         }
         config = Blob.of(json.dumps(settings).encode())
         for blob in (*layers, config):
-            self._send("POST", f"/v2/{repository}/blobs/uploads/?digest={blob.digest}", blob)
+            self.push_blob(repository, blob)
         manifest = {
             "schemaVersion": 2,
             "mediaType": f"{_OCI}.manifest.v1+json",
@@ -53,6 +53,11 @@ class Registry:
         document = Blob.of(json.dumps(manifest).encode())
         self._send("PUT", f"/v2/{repository}/manifests/{tag}", document, f"{_OCI}.manifest.v1+json")
         return f"{self.address}/{repository}:{tag}"
+
+    def push_blob(self, repository: str, blob: Blob) -> str:
+        """Returns the path from which it can be downloaded."""
+        self._send("POST", f"/v2/{repository}/blobs/uploads/?digest={blob.digest}", blob)
+        return f"/v2/{repository}/blobs/{blob.digest}"
 
     def _send(self, method: str, path: str, blob: Blob, media_type: str = "application/octet-stream") -> None:
         with (

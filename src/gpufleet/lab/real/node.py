@@ -86,7 +86,8 @@ class RealNode:
         machine = Machine(self._layout.machine_root(self._name))
         # conda-forge's runc first: containerd's directory may be the host's, with an older one.
         path = [str(programs.path(name).resolve().parent) for name in ("runc", "containerd", "nft")]
-        others = (each for each in range(1, self._layout.read_record().options.nodes + 1) if each != self._number)
+        count = len(self._layout.read_record().options.node_names)
+        others = (each for each in range(1, count + 1) if each != self._number)
         return BootPlan(
             name=self._name,
             root=str(self._root),

@@ -119,10 +119,10 @@ class Sandbox:
                 return directory
             case {"emptyDir": _}:
                 files = {}
-            case {"configMap": source} if "items" not in source:
-                files = await self._data("configmaps", source["name"])
-            case {"secret": source} if "items" not in source:
-                files = await self._data("secrets", source["secretName"])
+            case {"configMap": source}:
+                files = _projected(await self._data("configmaps", source["name"]), source)
+            case {"secret": source}:
+                files = _projected(await self._data("secrets", source["secretName"]), source)
             case _:
                 raise FleetError(f"a simulated node does not support volume {volume['name']} of this kind")
         directory = self.directory / "volumes" / str(volume["name"])
@@ -139,6 +139,13 @@ class Sandbox:
         token = json.loads(await self._client.request("POST", f"{account}/token", body=request))["status"]["token"]
         server, ca_file = self._control_plane.server, self._control_plane.ca_file
         return write_kubeconfig(self.directory / "kubeconfig", server, ca_file, {"token": token}, metadata.namespace)
+
+
+def _projected(data: dict[str, str], source: dict[str, Any]) -> dict[str, str]:
+    paths = {item["key"]: item["path"] for item in source.get("items", [])} or {key: key for key in data}
+    if (missing := paths.keys() - data.keys()) and not source.get("optional"):
+        raise FleetError(f"a volume names the missing key {min(missing)}")
+    return {path: data[key] for key, path in paths.items() if key in data}
 
 
 def expand(text: str, variables: dict[str, str]) -> str:
