@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from gpufleet.api.errors import FleetError, InputError
-from gpufleet.cli.dispatch import parse_duration, read_text
+from gpufleet.cli.dispatch import parse_duration
 from gpufleet.cli.output import Format, Output, print_table, report
 from gpufleet.cli.process_options import Level, LogLevel
+from gpufleet.files import read_text
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection

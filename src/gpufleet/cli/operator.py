@@ -58,10 +58,14 @@ def operator(
     context: Context = None,
 ) -> None:
     """Run the controllers for holds, repair, firmware, stacks and the pool. One replica leads; others stand by."""
+    from prometheus_client import REGISTRY
+
     from gpufleet.firmware import controller as firmware
     from gpufleet.holds import controller as holds
+    from gpufleet.insight.metrics import FleetMetrics
     from gpufleet.kube.election import Election
     from gpufleet.kube.process import Process, ProcessOptions, run_process
+    from gpufleet.pool.gate import replacement
     from gpufleet.repair import controller as repair
     from gpufleet.rollout.settings import OperatorSettings
     from gpufleet.stack import controller as stack
@@ -90,7 +94,9 @@ def operator(
         # Caches that are listed only now hold every write of the last leader.
         process.readiness = lambda: ["filling its caches"]
         fleet = Fleet.watch(process)
+        REGISTRY.register(FleetMetrics(fleet))
         holds.start(process, fleet, namespace)
+        replacement.start(process, fleet, namespace)
         settings = OperatorSettings(namespace, action_image, tuple(image_pull_secret or ()), host_root)
         stack.start(process, fleet, settings)
         firmware.start(process, fleet, settings)

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 from gpufleet.api.errors import InputError
-from gpufleet.cli.dispatch import Hub, HubCa, TokenFile, read_text
+from gpufleet.cli.dispatch import _LOCAL_HUB, Hub, HubCa, TokenFile
 from gpufleet.cli.output import Format, Output, print_table, report
+from gpufleet.files import read_text
 
 if TYPE_CHECKING:
     from gpufleet.pool.protocol import Zone
@@ -22,11 +23,12 @@ app = typer.Typer(no_args_is_help=True, help="See and manage the GPU pool, at it
 commands.add_typer(app, name="pool")
 
 InZone = Annotated[str | None, typer.Argument(help="Only this zone. Default: all.")]
-_HUB = "http://127.0.0.1:8470"
 
 
 @app.command()
-def zones(hub: Hub = _HUB, token_file: TokenFile = None, hub_ca: HubCa = None, output: Output = Format.TABLE) -> None:
+def zones(
+    hub: Hub = _LOCAL_HUB, token_file: TokenFile = None, hub_ca: HubCa = None, output: Output = Format.TABLE
+) -> None:
     """List zones, with their GPUs and slots of each type."""
     import msgspec
 
@@ -45,7 +47,7 @@ def zones(hub: Hub = _HUB, token_file: TokenFile = None, hub_ca: HubCa = None, o
 @app.command()
 def hosts(
     zone: InZone = None,
-    hub: Hub = _HUB,
+    hub: Hub = _LOCAL_HUB,
     token_file: TokenFile = None,
     hub_ca: HubCa = None,
     output: Output = Format.TABLE,
@@ -67,7 +69,7 @@ def hosts(
 def clients(
     zone: InZone = None,
     everything: Annotated[bool, typer.Option("--all", help="Revoked ones too.")] = False,
-    hub: Hub = _HUB,
+    hub: Hub = _LOCAL_HUB,
     token_file: TokenFile = None,
     hub_ca: HubCa = None,
     output: Output = Format.TABLE,
@@ -91,7 +93,7 @@ def oversubscribe(
     zone: str,
     gpu_type: Annotated[str, typer.Argument(metavar="TYPE")],
     ratio: Annotated[float, typer.Argument(help="Slots for each GPU, such as 1.5. With 1, no GPU is shared.")],
-    hub: Hub = _HUB,
+    hub: Hub = _LOCAL_HUB,
     token_file: TokenFile = None,
     hub_ca: HubCa = None,
 ) -> None:
@@ -118,7 +120,7 @@ def oversubscribe(
 @app.command()
 def revoke(
     name: Annotated[str, typer.Argument(metavar="ID", help="Of a client or a host.")],
-    hub: Hub = _HUB,
+    hub: Hub = _LOCAL_HUB,
     token_file: TokenFile = None,
     hub_ca: HubCa = None,
 ) -> None:

@@ -12,9 +12,11 @@ from urllib.parse import quote, urlsplit
 
 import aiohttp
 import msgspec
+from requests.utils import get_environ_proxies, select_proxy
 
 from gpufleet import __version__
 from gpufleet.api.errors import FleetError, InputError
+from gpufleet.files import read_token
 from gpufleet.pool import protocol
 
 T = TypeVar("T")
@@ -39,15 +41,6 @@ class NoRoomError(RegistryError):
     """The pool cannot give the GPUs now. The token is still good."""
 
 
-def read_token(file: Path) -> str:
-    try:
-        with file.open("rb") as stream:
-            data = stream.read(16384)
-    except OSError as error:
-        raise InputError(f"cannot read the registry's token from {file}: {error.strerror}") from None
-    return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig", "replace").strip()
-
-
 def claims_of(enrolment: protocol.Enrolment) -> protocol.ClientClaims:
     """The signature is not checked: the reply came from the registry itself."""
     try:
@@ -68,6 +61,7 @@ class Registry:
         self, url: str, token: Path | str, ca_file: Path | None = None, *, delays: Sequence[float] = RETRY_DELAYS
     ) -> None:
         self.url = _checked(url)
+        self._proxy = select_proxy(self.url, get_environ_proxies(self.url))
         self._token = token
         self._delays = delays
         self._zone_ids: dict[str, str] = {}
@@ -231,6 +225,7 @@ class Registry:
                 data=None if body is None else msgspec.json.encode(body),
                 headers={"Authorization": f"Bearer {token}", "Content-Type": "application/json", **headers},
                 ssl=self._tls or True,
+                proxy=self._proxy,
                 allow_redirects=False,
             ) as response:
                 data = bytearray()

@@ -1,7 +1,6 @@
 """Publishing, reaping and guests: a real API server and scheduler, the real registry, and the chart's own rights."""
 
 import asyncio
-import base64
 import subprocess
 import sys
 from contextlib import asynccontextmanager, suppress
@@ -283,8 +282,7 @@ async def test_a_guest_gets_its_own_token_for_the_same_gpu_and_it_ends_with_the_
         await world.guest_is(lease, "Written")
         secret = await world.client.get(Secret, guest_secret_name(claim.name), "default")
         assert lease.owns(secret)
-        stored = msgspec.json.decode(await world.client.request("GET", path_of(Secret.KIND, "default", secret.name)))
-        files = {name: base64.b64decode(data).decode() for name, data in stored["data"].items()}
+        files = {name: data.decode() for name, data in secret.data.items()}
         guest = await world.hub.node.redeem(files["enrollment-token"], "")
         assert files["lupine.env"] == f"LUPINE_SERVER={gate.endpoint}\nLUPINE_SESSION={guest.auth_token}\n"
         assert claims_of(guest).client_id != lease.spec.client_id

@@ -7,12 +7,24 @@ import jwt
 import msgspec
 import sqlalchemy as sql
 
+from gpufleet.hub.database import Packed
 from gpufleet.hub.pool import enrolments as tokens
 from gpufleet.hub.pool import placement, zones
 from gpufleet.hub.pool.tables import IS_LIVE_CLIENT, ORGANISATION, Row, enrolments, grants, hosts, moment
 from gpufleet.hub.server import RefusedError
 from gpufleet.pool import protocol
 from gpufleet.pool.protocol import secret_digest
+
+
+class _StoredGPU(protocol.Message, gc=False):
+    """Without the checks of a HostGPU, which would be most of a placement's time in a large zone."""
+
+    uuid: str
+    gpu_type: str
+    withheld: str = ""
+
+
+_STORED_GPUS = sql.type_coerce(hosts.c.gpus, Packed(list[_StoredGPU]))
 
 
 def redeem(db: sql.Connection, token: str, name: str, now: float) -> protocol.Enrolment:
@@ -56,7 +68,7 @@ def _offers(db: sql.Connection, zone_id: str, gpu_type: str, now: float) -> list
         .group_by(grants.c.host, grants.c.gpu)
     )
     users = {(host, gpu): count for host, gpu, count in db.execute(counted)}
-    heard = sql.select(hosts.c.id, hosts.c.gpus).where(
+    heard = sql.select(hosts.c.id, _STORED_GPUS).where(
         hosts.c.zone == zone_id, hosts.c.seen > now - protocol.SILENT_AFTER_SECONDS
     )
     return [

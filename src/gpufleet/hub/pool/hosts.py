@@ -18,6 +18,14 @@ FORGOTTEN_AFTER_SECONDS = 86400
 # A heartbeat that says nothing new is recorded at most this often.
 RECORDED_EVERY_SECONDS = 15
 
+_BY_DIGEST = sql.select(hosts).where(hosts.c.secret_digest == sql.bindparam("digest"))
+_ROSTER = (
+    sql.select(*enrolments.c["client", "secret_digest", "name"], grants.c.gpu)
+    .join(grants)
+    .where(grants.c.host == sql.bindparam("host"))
+    .order_by(enrolments.c.client, grants.c.position)
+)
+
 
 def enrol(db: sql.Connection, token: str, hostname: str, now: float) -> protocol.HostEnrolment:
     enrolment, secret = tokens.by_token(db, token, now), tokens.derive(tokens.HOST_PREFIX, token)
@@ -36,7 +44,7 @@ def enrol(db: sql.Connection, token: str, hostname: str, now: float) -> protocol
 
 
 def by_secret(db: sql.Connection, secret: str) -> Row:
-    if row := db.execute(sql.select(hosts).where(hosts.c.secret_digest == secret_digest(secret))).first():
+    if row := db.execute(_BY_DIGEST, {"digest": secret_digest(secret)}).first():
         return row
     raise RefusedError(401, "the host is unknown or revoked, or another of its name has enrolled")
 
@@ -48,19 +56,26 @@ def offer_in(beat: protocol.HostHeartbeat) -> dict[str, object]:
     return {"endpoint": beat.endpoint, "gpus": gpus}
 
 
-def is_news(host: Row, offer: dict[str, object], now: float) -> bool:
-    return now - host.seen >= RECORDED_EVERY_SECONDS or any(host._mapping[key] != offer[key] for key in offer)
+def roster_unless_news(db: sql.Connection, secret: str, offer: dict[str, object], now: float) -> protocol.Roster | None:
+    host = by_secret(db, secret)
+    news = now - host.seen >= RECORDED_EVERY_SECONDS or any(host._mapping[key] != offer[key] for key in offer)
+    return None if news else _roster(db, host)
 
 
-def record(db: sql.Connection, secret: str, offer: dict[str, object], now: float) -> None:
-    db.execute(hosts.update().where(hosts.c.secret_digest == secret_digest(secret)).values(seen=now, **offer))
+def record(db: sql.Connection, secret: str, offer: dict[str, object], now: float) -> protocol.Roster:
+    """The roster then has every client that a withheld GPU will ever get."""
+    host = by_secret(db, secret)
+    db.execute(hosts.update().where(hosts.c.id == host.id).values(seen=now, **offer))
+    return _roster(db, host)
 
 
 def roster(db: sql.Connection, secret: str) -> protocol.Roster:
-    # The revision is read first. A change between the two reads then makes the host ask again.
-    host = by_secret(db, secret)
-    query = sql.select(*enrolments.c["client", "secret_digest", "name"], grants.c.gpu).join(grants)
-    rows = db.execute(query.where(grants.c.host == host.id).order_by(enrolments.c.client, grants.c.position))
+    return _roster(db, by_secret(db, secret))
+
+
+def _roster(db: sql.Connection, host: Row) -> protocol.Roster:
+    # The revision was read first. A change between the two reads then makes the host ask again.
+    rows = db.execute(_ROSTER, {"host": host.id})
     clients = tuple(
         protocol.RosterEntry(client, digest, tuple(row.gpu for row in own), name)
         for (client, digest, name), own in groupby(rows, lambda row: row[:3])

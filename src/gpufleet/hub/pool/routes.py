@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -48,7 +49,7 @@ def routes(upkeep: Upkeep) -> list[Route]:
 
 
 def _route(method: str, path: str, *more: Any, **options: Any) -> Route:
-    return Route(method, wire.PREFIX + path, *more, rate=_FLEET_RATE, **options)
+    return replace(Route(method, wire.PREFIX + path, *more, **options), rate=_FLEET_RATE)
 
 
 async def _write(upkeep: Upkeep, work: Callable[..., T], *arguments: object) -> T:
@@ -137,13 +138,12 @@ def _for_nodes(upkeep: Upkeep) -> list[Route]:
         return enrolled
 
     async def report_host(call: Call) -> wire.Roster:
-        host, offer = await read(hosts.by_secret, call.token), hosts.offer_in(call.body)
-        if hosts.is_news(host, offer, time.time()):
-            await upkeep.database.write(lambda db: hosts.record(db, call.token, offer, time.time()))
-        roster = await read(hosts.roster, call.token)
+        offer = hosts.offer_in(call.body)
+        roster = await read(hosts.roster_unless_news, call.token, offer, time.time())
+        roster = roster or await upkeep.database.write(lambda db: hosts.record(db, call.token, offer, time.time()))
         if roster.revision != call.body.revision or not call.body.wait_seconds:
             return roster
-        await upkeep.wait(host.secret_digest, roster.revision, call.body.wait_seconds)
+        await upkeep.wait(wire.secret_digest(call.token), roster.revision, call.body.wait_seconds)
         return await read(hosts.roster, call.token)
 
     # Nodes are upgraded on their own, so what they send may be newer than this hub.

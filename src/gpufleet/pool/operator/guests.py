@@ -9,6 +9,7 @@ from gpufleet.api.config import Secret
 from gpufleet.api.lease import GUEST_FINALIZER, GUEST_READY, GPULease, GPULeaseStatus
 from gpufleet.api.meta import condition, is_true, stamp_conditions
 from gpufleet.api.pool import guest_secret_name
+from gpufleet.files import read_text
 from gpufleet.kube.client import ApiError, Client
 from gpufleet.kube.controller import now
 from gpufleet.kube.finalizers import add_finalizer, remove_finalizer
@@ -101,7 +102,7 @@ class Guests:
 
     async def _files(self, lease: GPULease, token: str) -> dict[str, str]:
         settings, claim = self._settings, lease.spec.claim
-        files = {"enrollment-token": token} | ({"ca.crt": settings.ca_file.read_text()} if settings.ca_file else {})
+        files = {"enrollment-token": token} | ({"ca.crt": read_text(settings.ca_file)} if settings.ca_file else {})
         if settings.thunder:
             return files | {"install-thunder-client.sh": thunder_script(settings.install_url, self._registry.url)}
         enrolment = await self._registry.redeem(token, f"{claim.namespace}/{claim.name}"[:245] + " (guest)")
