@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from prometheus_client import REGISTRY, Gauge
@@ -32,6 +33,7 @@ from gpufleet.node.report import Reporter
 from gpufleet.node.slices import SlicePublisher
 from gpufleet.node.survey import Survey
 from gpufleet.node.verdict import Verdict
+from gpufleet.usage.serving import read_use
 
 _health = Gauge("gpufleet_gpu_health", "1 for each GPU's present health.", ["uuid", "pci", "vendor", "health"])
 _prepared = Gauge("gpufleet_prepared_claims", "Claims that are prepared on this node.")
@@ -94,7 +96,11 @@ class Agent:
         self._reporter = reporter = Reporter(client, gpu_nodes, lambda: self._node, self._status)
         self._publisher = SlicePublisher(client, slices, lambda: self._node, self._offered, reporter.wake)
         self._server = PluginServer(DRIVER, node.name, options.kubelet_dir, self._claims, reporter.wake)
-        self._keeper = HoldKeeper(host, holds, inventory, self._survey, checkpoint, last.holds, reporter.wake)
+        self._pool_use = partial(read_use, options.state_dir / "gate")
+        self._handover: object = None
+        self._keeper = HoldKeeper(
+            host, holds, inventory, self._survey, checkpoint, self._pool_use, last.holds, reporter.wake
+        )
         self._upkeep = Controller("upkeep", self._keep_up, workers=2, max_backoff_seconds=options.poll_seconds)
         for on_change in (self._publisher.wake, reporter.wake, self._server.health_changed):
             inventory.subscribe(on_change)
@@ -146,6 +152,7 @@ class Agent:
 
     async def _keep_up(self, job: str) -> float:
         if job == "survey":
+            self._notice_handover()
             await self._survey.refresh()
             if self._claims.recovered.is_set():
                 self._claims.rebuild_specs()
@@ -156,8 +163,19 @@ class Agent:
             await self._claims.release_abandoned(self._checkpoint.claims.values())
         return self._options.poll_seconds
 
+    def _notice_handover(self) -> None:
+        """Nothing announces that the last client has left the GPUs, or the last claim a pooled one."""
+        handover = self._allocating(), self._pooled and set(self._checkpoint.claims)
+        if handover != self._handover:
+            self._handover = handover
+            self._wake_writers()
+
+    @property
+    def _pooled(self) -> bool:
+        return allocator.named_allocator(self._node, self._options.default_allocator) == Allocator.POOL
+
     def _allocating(self) -> Condition:
-        return allocator.allocating(self._node, self._slices.all(), self._options.default_allocator)
+        return allocator.allocating(self._node, self._slices.all(), self._options.default_allocator, self._pool_use())
 
     def _offered(self) -> list[Verdict]:
         return list(self._inventory.verdicts.values()) if self._allocating().status == "True" else []
@@ -172,6 +190,8 @@ class Agent:
             return None
         inventory = self._inventory
         gpus = tuple(verdict.gpu for verdict in inventory.verdicts.values())
+        if self._pooled:
+            gpus = allocator.for_pool(gpus, self._node, self._slices.all(), self._checkpoint.claims.values())
         _health.clear()
         for gpu in gpus:
             _health.labels(gpu.uuid, gpu.pci, gpu.vendor, gpu.health).set(1)

@@ -2,10 +2,15 @@
 
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from gpufleet.api.core import Node
+from gpufleet.api.gpunode import GPU
 from gpufleet.api.meta import Condition, condition
 from gpufleet.api.names import ALLOCATOR_LABEL, VENDOR_DRIVERS, Allocator, is_gpu_resource
 from gpufleet.api.resource import ResourceSlice
+from gpufleet.dra.checkpoint import PreparedClaim
+from gpufleet.usage.serving import STILL_POOLED, PoolUse
 
 _OPERAND_LABELS = "nvidia.com/gpu.deploy."
 _VENDOR_PAUSES = {"paused-for-driver-upgrade": "a driver upgrade", "paused-for-mig-change": "a MIG change"}
@@ -15,7 +20,9 @@ def named_allocator(node: Node, default: Allocator) -> str:
     return node.metadata.labels.get(ALLOCATOR_LABEL, default)
 
 
-def allocating(node: Node, slices: Iterable[ResourceSlice], default: Allocator) -> Condition:
+def allocating(
+    node: Node, slices: Iterable[ResourceSlice], default: Allocator, pool: PoolUse | None = None
+) -> Condition:
     """Another allocator at work only vetoes. Its absence proves nothing, since it may be starting."""
     named = named_allocator(node, default)
     if named not in list(Allocator):
@@ -23,12 +30,30 @@ def allocating(node: Node, slices: Iterable[ResourceSlice], default: Allocator) 
         return condition("Allocating", False, "UnknownAllocator", message)
     if named != Allocator.GPUFLEET:
         return condition("Allocating", False, "NotNamed", f"this node's allocator is {named}")
+    if pool and not pool.idle:
+        return condition("Allocating", False, STILL_POOLED, "the pool's clients have yet to leave these GPUs")
+    if rivals := _rivals(node, slices):
+        return condition("Allocating", False, "OtherAllocatorActive", rivals)
+    return condition("Allocating", True, "Named")
+
+
+def for_pool(
+    gpus: Iterable[GPU], node: Node, slices: Iterable[ResourceSlice], claims: Iterable[PreparedClaim]
+) -> tuple[GPU, ...]:
+    """Gives a reason to each GPU that is still in local use. The gate offers only those with none."""
+    rivals = _rivals(node, slices)
+    claimed = {device.pci for claim in claims for device in claim.devices if not device.admin_access}
+    return tuple(
+        replace(gpu, reason=gpu.reason or ("a pod on this node still has it" if gpu.pci in claimed else rivals))
+        for gpu in gpus
+    )
+
+
+def _rivals(node: Node, slices: Iterable[ResourceSlice]) -> str:
     amounts = [*node.status.allocatable.items(), *node.status.capacity.items()]
     rivals = {f"a device plugin offers {name}" for name, amount in amounts if is_gpu_resource(name) and amount != "0"}
     rivals |= {f"{each.spec.driver} has ResourceSlices" for each in slices if each.spec.driver in VENDOR_DRIVERS}
-    if rivals:
-        return condition("Allocating", False, "OtherAllocatorActive", "; ".join(sorted(rivals)))
-    return condition("Allocating", True, "Named")
+    return "; ".join(sorted(rivals))
 
 
 def vendor_pause(node: Node) -> str:

@@ -16,6 +16,7 @@ from gpufleet.kube.informer import Informer
 from gpufleet.node.check import run_check
 from gpufleet.node.inventory import Inventory
 from gpufleet.node.survey import Survey
+from gpufleet.usage.serving import PoolUse
 
 DRAIN_POLL_SECONDS = 0.5
 MAX_HOLDERS = 64
@@ -31,6 +32,7 @@ class HoldKeeper:
         inventory: Inventory,
         survey: Survey,
         checkpoint: Checkpoint,
+        pool_use: Callable[[], PoolUse | None],
         last_reports: tuple[HoldReport, ...],
         on_report: Callable[[], None],
     ) -> None:
@@ -41,6 +43,7 @@ class HoldKeeper:
         self._inventory = inventory
         self._survey = survey
         self._checkpoint = checkpoint
+        self._pool_use = pool_use
         self._on_report = on_report
         self._checks: dict[tuple[str, str], asyncio.Task[CheckResult]] = {}
 
@@ -84,7 +87,7 @@ class HoldKeeper:
         # Once a hold is Ready its owner's tools open the GPUs, and those are no blockers.
         if report is None or hold.status.phase is HoldPhase.DRAINING:
             first, report = report is None, await self._drain_report(hold)
-            if first and self._can_wait(hold, report):
+            if report is None or (first and self._can_wait(hold, report)):
                 return None
         check = hold.spec.check
         if check is None or hold.status.phase is not HoldPhase.READY or (report.check and report.check.id == check.id):
@@ -105,8 +108,15 @@ class HoldKeeper:
         pods = {uid for claim in claims for uid in claim.pod_uids}
         return now() < admitted_at + FIRST_REPORT_DELAY and all(holder.pod_uid in pods for holder in report.holders)
 
-    async def _drain_report(self, hold: NodeHold) -> HoldReport:
+    async def _drain_report(self, hold: NodeHold) -> HoldReport | None:
+        """None until the node's gate, if it has one, lets no further client onto the GPUs."""
         addresses = self._addresses(hold.withdraws)
+        uuids, pool = {self._inventory.cards[pci].uuid for pci in addresses}, self._pool_use()
+        draining = hold.status.phase is HoldPhase.DRAINING
+        if pool and draining and not pool.has_withdrawn(hold.metadata.uid, uuids):
+            return None
+        # A server that is stuck in the driver must not block the reboot that would end it.
+        clients = pool.clients_on(uuids, ending=not hold.spec.reboots) if pool else ()
         await self._survey.close_handles()
         closed = self._survey.handles_closed
         claims = {
@@ -118,7 +128,9 @@ class HoldKeeper:
         holders = await asyncio.to_thread(find_holders, self._host, files)
         widened = hold.scope is not hold.spec.scope
         return HoldReport(
-            hold.metadata.uid, hold.name, closed, tuple(sorted(claims)), _most_telling(holders), widened=widened
+            *(hold.metadata.uid, hold.name, closed, tuple(sorted(claims)), _most_telling(holders)),
+            widened=widened,
+            clients=clients,
         )
 
 
