@@ -76,3 +76,10 @@ def vendor_slice(node, *, tainted=(), driver="gpu.intel.com", **taint):
 
 def plugin_volumes():
     return [{"name": "registry", "hostPath": {"path": "/var/lib/kubelet/plugins_registry/"}}]
+
+
+def lease(claim, claim_uid, server, gpu, node="elsewhere"):
+    spec = {"claim": {"namespace": "default", "name": claim, "uid": claim_uid}, "node": node, "zone": "a"}
+    spec |= {"gpuType": "h100", "gpuCount": 1, "clientId": f"client-of-{claim}"}
+    spec["servers"] = [{"node": server, "gpus": [f"GPU-{gpu}"]}]
+    return {"apiVersion": "gpufleet.dev/v1alpha1", "kind": "GPULease", "metadata": {"name": claim}, "spec": spec}

@@ -3,13 +3,17 @@
 import pytest
 
 from gpufleet.api.core import Event, Node, Pod
+from gpufleet.api.gpunode import GPUNode
+from gpufleet.api.lease import GPULease
 from gpufleet.api.meta import is_true
 from gpufleet.api.nodehold import NodeHold
-from gpufleet.api.resource import VendorSlice
+from gpufleet.api.resource import ResourceClaim, VendorSlice
+from gpufleet.pool.gate.replacement import Revision
+from gpufleet.usage.serving import GATE_LABELS
 from tests.holds import objects
 from tests.holds.objects import PCI
 from tests.holds.rig import MERGE, NAMESPACE
-from tests.support import eventually, unique
+from tests.support import CHART, eventually, kubectl, unique
 
 pytestmark = pytest.mark.cluster
 
@@ -247,3 +251,100 @@ async def test_a_missing_node_or_gpu_is_named(rig):
     await rig.until(await rig.hold("nowhere"), "Queued", "NoSuchNode")
     hold = await rig.hold(await rig.node(), "Devices", devices=["GPU-missing"])
     assert (await rig.until(hold, "Queued", "NoSuchGPU")).blockers[0].name == "GPU-missing"
+
+
+async def pooled_node(rig, **options):
+    node = await rig.node(allocating=False, labels={"gpufleet.dev/allocator": "pool"}, **options)
+    await rig.set_status(GPUNode, node, {"allocator": "pool"})
+    return node
+
+
+async def remote_pod(rig, server, gpu, **options):
+    """A pod on another node, and its lease on that GPU."""
+    pod = await rig.pod("elsewhere", gpu=0, **options)
+    claim = await rig.client.get(ResourceClaim, pod.name, "default")
+    return pod, await rig.client.create(GPULease, objects.lease(pod.name, claim.metadata.uid, server, gpu))
+
+
+async def test_a_serving_nodes_hold_evicts_its_remote_users_and_waits_for_lease_and_gate(rig):
+    server, other = await pooled_node(rig), await pooled_node(rig)
+    guarded = {"app": unique("guarded")}
+    user, lease = await remote_pod(rig, server, 0, labels=guarded)
+    (neighbour, its_lease), (stranger, _) = await remote_pod(rig, server, 1), await remote_pod(rig, other, 0)
+    budgets = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
+    budget = {"metadata": {"name": guarded["app"]}, "spec": {"minAvailable": 1, "selector": {"matchLabels": guarded}}}
+    await rig.client.request("POST", budgets, body=budget)
+    hold = await rig.hold(server, "Devices", [0])
+
+    status = await rig.until(hold, "Draining", "PodDisruptionBudget")
+    assert ([each.name for each in status.blockers], status.scope, status.charged) == ([user.key], "Devices", True)
+    await rig.client.request("DELETE", f"{budgets}/{guarded['app']}")
+    await eventually(lambda: rig.evicted(user))
+    # A client that was assigned as the hold was admitted: the gate knows of it before its lease is written.
+    await rig.report(hold, clients=["client-of-late"])
+    await rig.finish(user)
+    await rig.client.delete(lease)
+    late, lease = await remote_pod(rig, server, 0)
+    await eventually(lambda: rig.evicted(late))
+    await rig.finish(late)
+    await rig.client.delete(lease)
+    await rig.report(hold, clients=[])
+    await rig.until(hold, "Ready")
+    assert not (await rig.evicted(neighbour) or await rig.evicted(stranger) or await rig.closed(server))
+
+    await rig.client.delete(hold)
+    await rig.hold(server, "Node")
+    await eventually(lambda: rig.evicted(neighbour))
+    assert not await rig.evicted(stranger)
+    await rig.client.delete(its_lease)
+
+
+async def test_an_outdated_gate_is_replaced_under_a_hold_once_its_node_is_idle(rig):
+    server = await pooled_node(rig)
+
+    async def gate(revision):
+        labels = GATE_LABELS | {"controller-revision-hash": revision}
+        return await rig.pod(server, "gate", namespace=NAMESPACE, owner="DaemonSet", labels=labels)
+
+    async def revise(number):
+        metadata = {"name": unique("gate"), "namespace": NAMESPACE}
+        metadata["labels"] = GATE_LABELS | {"controller-revision-hash": f"r{number}"}
+        return await rig.client.create(Revision, {"metadata": metadata, "revision": number, "data": {}})
+
+    async def holds():
+        return await rig.client.list(NodeHold, fields=f"spec.node={server}")
+
+    async def released():
+        return not await holds()
+
+    first, old = await revise(1), await gate("r1")
+    second = await revise(2)
+    [hold] = await eventually(holds)
+    await rig.until(hold, "Draining")
+    user, lease = await remote_pod(rig, server, 0)
+    await eventually(released)
+    assert not (await rig.evicted(user) or await rig.evicted(old))
+
+    await rig.client.delete(lease)
+    [hold] = await eventually(holds)
+    await rig.report(hold)
+    await eventually(lambda: rig.evicted(old))
+    await rig.finish(old)
+    assert await holds()
+    await gate("r2")
+    await eventually(released)
+    for revision in (first, second):
+        await rig.client.delete(revision)
+
+
+async def test_holds_work_without_the_lease_crd(rig):
+    crd = CHART / "crds/gpuleases.gpufleet.dev.yaml"
+    kubectl(rig.plane.kubeconfig, "delete", "-f", crd)
+    try:
+        rig.operator.kill(gently=True)
+        rig.operator.start()
+        hold = await rig.hold(await rig.node(gpu_node=False))
+        await rig.until(hold, "Ready")
+    finally:
+        kubectl(rig.plane.kubeconfig, "apply", "--server-side", "-f", crd)
+        kubectl(rig.plane.kubeconfig, "wait", "--for=condition=Established", "-f", crd)

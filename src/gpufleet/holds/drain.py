@@ -10,7 +10,7 @@ from gpufleet.api.resource import HELD
 from gpufleet.api.stack.labels import STACK
 from gpufleet.holds import operands
 from gpufleet.holds.scope import NodeView
-from gpufleet.usage.serving import THUNDER_SERVER, is_gate
+from gpufleet.usage.serving import THUNDER_SERVER, is_gate, replaces_gate
 from gpufleet.usage.users import RemoteUser, Usage, find_usage, is_pinned
 
 
@@ -58,6 +58,10 @@ def plan_drain(hold: NodeHold, scope: Scope, view: NodeView) -> Drain:
         else:
             _remove(pod, use, view, drain)
     drain.blockers += _leftovers(usage)
+    if replaces_gate(hold):
+        waits = "it uses this node's GPUs, and is left to finish"
+        blockers = [Blocker("Pod", b.name, "InUse", waits) if b.reason == "Evicting" else b for b in drain.blockers]
+        drain = Drain(pause_now=drain.pause_now, blockers=blockers)
     if drain.pause_now and not drain.blockers:
         drain.blockers.append(Blocker("Node", view.node.name, "Pausing", "its monitoring operands are being paused"))
     return drain

@@ -11,10 +11,13 @@ import msgspec
 from gpufleet.api.core import Pod
 from gpufleet.api.errors import FleetError
 from gpufleet.api.gpunode import GPUNode
-from gpufleet.api.names import Allocator
+from gpufleet.api.names import GROUP, Allocator
+from gpufleet.api.nodehold import NodeHold
 from gpufleet.dra.files import replace_file
 
 GATE_LABELS = {"app.kubernetes.io/name": "gpufleet", "app.kubernetes.io/component": "gate"}
+# On a hold that is to replace a gate. It evicts nobody, as an upgrade of the chart must cost no job.
+REPLACEMENT_LABELS = {f"{GROUP}/replaces": "gate"}
 # The reason of a GPUNode's condition Allocating, while the pool has yet to give the GPUs back.
 STILL_POOLED = "StillPooled"
 # Stands among the clients for all those of Thunder's server, which names none.
@@ -56,6 +59,10 @@ def is_pooled(gpu_node: GPUNode) -> bool:
 
 def is_gate(pod: Pod) -> bool:
     return GATE_LABELS.items() <= pod.metadata.labels.items()
+
+
+def replaces_gate(hold: NodeHold) -> bool:
+    return REPLACEMENT_LABELS.items() <= hold.metadata.labels.items()
 
 
 def read_use(directory: Path) -> PoolUse | None:

@@ -1,4 +1,4 @@
-"""Replaces outdated gates, in the operator. Their clients cannot reconnect, so each goes under a hold."""
+"""Replaces outdated gates, in the operator. Their clients cannot reconnect, so each goes idle and under a hold."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,16 +8,16 @@ import structlog
 from gpufleet.api.core import Node, Pod
 from gpufleet.api.fleetpolicy import Mode
 from gpufleet.api.meta import Kind, Manifest, Metadata, Object
-from gpufleet.api.names import ALLOCATOR_LABEL, GROUP, Allocator, bounded_name
+from gpufleet.api.names import ALLOCATOR_LABEL, Allocator, bounded_name
 from gpufleet.api.nodehold import NodeHold, NodeHoldSpec, Priority, Scope
 from gpufleet.kube.controller import Controller
 from gpufleet.kube.process import Process
 from gpufleet.usage.fleet import Fleet
-from gpufleet.usage.serving import GATE_LABELS
+from gpufleet.usage.remote import Leases
+from gpufleet.usage.serving import GATE_LABELS, REPLACEMENT_LABELS, replaces_gate
 
 OWNER = "gate"
 REVISION_LABEL = "controller-revision-hash"
-_OURS = {f"{GROUP}/replaces": "gate"}
 # The key of the pods that have no node yet.
 _UNPLACED = ""
 
@@ -38,15 +38,16 @@ class Step:
     delete: list[Pod] = field(default_factory=list)
 
 
-def next_step(wanted: str | None, pods: Sequence[Pod], hold: NodeHold | None, serving: bool) -> Step:
-    """`wanted` is the latest revision, if there is a DaemonSet. `serving` says whether the node is to have a gate."""
-    if wanted is None or not serving:
-        return Step(release=hold is not None)
+def next_step(wanted: str, pods: Sequence[Pod], holds: Sequence[NodeHold], leased: bool) -> Step:
+    """For one serving node. `wanted` is the DaemonSet's latest revision."""
+    own = next(filter(replaces_gate, holds), None)
     staying = [pod for pod in pods if not pod.deleting]
-    if outdated := _outdated(wanted, staying):
-        return Step(hold=hold is None, delete=outdated if hold and hold.ready and not hold.deleting else [])
-    # A new gate that never becomes ready keeps its place in the budget, and so stops a bad rollout.
-    return Step(release=hold is not None and (any(pod.ready for pod in staying) or bool(staying and not hold.ready)))
+    if not (outdated := _outdated(wanted, staying)):
+        # A new gate that never becomes ready keeps its place in the budget, and so stops a bad rollout.
+        return Step(release=own is not None and any(pod.ready or not own.ready for pod in staying))
+    if any(hold.ready and not hold.deleting and hold.scope in (Scope.GPUS, Scope.NODE) for hold in holds):
+        return Step(delete=outdated)
+    return Step(release=own is not None) if leased else Step(hold=own is None)
 
 
 def _outdated(wanted: str, pods: Sequence[Pod]) -> list[Pod]:
@@ -55,7 +56,7 @@ def _outdated(wanted: str, pods: Sequence[Pod]) -> list[Pod]:
 
 def hold_for(node: str) -> Manifest:
     spec = NodeHoldSpec(node, OWNER, Scope.GPUS, "to replace its outdated gate", priority=Priority.ROLLOUT)
-    return NodeHold(metadata=Metadata(name=bounded_name(node, "gate"), labels=_OURS), spec=spec).manifest()
+    return NodeHold(metadata=Metadata(name=bounded_name(node, "gate"), labels=REPLACEMENT_LABELS), spec=spec).manifest()
 
 
 def start(process: Process, fleet: Fleet, namespace: str) -> None:
@@ -71,6 +72,7 @@ class _Replacer:
         self._revisions = process.watch(Revision, namespace, labels=selector)
         self._pods = process.watch(Pod, namespace, labels=selector)
         self._pods_by_node = self._pods.index(lambda pod: [pod.spec.node_name])
+        self._leases: Leases | None = None
         self._controller = Controller("gates", self._reconcile, workers=4, max_backoff_seconds=30)
 
     async def run(self) -> None:
@@ -82,7 +84,7 @@ class _Replacer:
                 if isinstance(each, Pod):
                     wake(each.spec.node_name)
                 elif isinstance(each, NodeHold):
-                    if _is_ours(each):
+                    if replaces_gate(each) or each.spec.node in self._pods_by_node:
                         wake(each.spec.node)
                 elif each.name in self._pods_by_node or self._hold(each.name):
                     wake(each.name)
@@ -98,7 +100,7 @@ class _Replacer:
         await self._controller.run()
 
     def _hold(self, node: str) -> NodeHold | None:
-        return next(filter(_is_ours, self._fleet.holds_by_node[node]), None)
+        return next(filter(replaces_gate, self._fleet.holds_by_node[node]), None)
 
     def _serving(self, name: str) -> bool:
         node, gpu_node = self._fleet.nodes.get(name), self._fleet.gpu_nodes.get(name)
@@ -108,16 +110,27 @@ class _Replacer:
         default = gpu_node.status.allocator if gpu_node else ""
         return node.metadata.labels.get(ALLOCATOR_LABEL, default) == Allocator.POOL
 
-    async def _reconcile(self, node: str) -> None:
-        client, policy = self._process.client, self._fleet.policy
+    def _wanted(self) -> str:
+        """Empty if there is no DaemonSet."""
         latest = max(self._revisions.all(), key=lambda each: each.revision, default=None)
-        wanted = latest.metadata.labels.get(REVISION_LABEL) if latest else None
+        return latest.metadata.labels.get(REVISION_LABEL, "") if latest else ""
+
+    async def _reconcile(self, node: str) -> None:
+        if self._leases is None and _outdated(self._wanted(), self._pods_by_node[node]):
+            # Only an operator that has had a gate to replace pays for this cache.
+            self._leases = Leases(self._process, self._controller.queue.add)
+        if self._leases:
+            await self._leases.synced.wait()
+        client, policy, wanted = self._process.client, self._fleet.policy, self._wanted()
         pods, hold = self._pods_by_node[node], self._hold(node)
         if node == _UNPLACED:
             enforcing = policy is not None and policy.spec.mode is Mode.ENFORCE
             step = Step(delete=_outdated(wanted, pods) if wanted and enforcing else [])
+        elif wanted and self._serving(node):
+            leased = self._leases is not None and node in self._leases.by_server
+            step = next_step(wanted, pods, self._fleet.holds_by_node[node], leased)
         else:
-            step = next_step(wanted, pods, hold, self._serving(node))
+            step = Step(release=True)
         if step.hold:
             await self._fleet.holds.catch_up(await client.create(NodeHold, hold_for(node)))
         for pod in step.delete:
@@ -125,7 +138,3 @@ class _Replacer:
             _log.info("replacing a gate", node=node, pod=pod.name)
         if hold and step.release:
             await client.delete(hold)
-
-
-def _is_ours(hold: NodeHold) -> bool:
-    return _OURS.items() <= hold.metadata.labels.items()
