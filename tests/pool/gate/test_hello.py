@@ -11,7 +11,7 @@ from gpufleet.pool.gate.hello import MAX_BYTES, Refusal, secret_of
 from tests.support import CORPUS
 
 LOADER = b"GET /.well-known/lupine/client/v1/linux/amd64 HTTP/1.1\r\nHost: n1\r\nX-Lupine-Session:  %s \r\n\r\n"
-SECRET = "lease-A-secret"
+SECRET = "dummy-session"
 CONTINUATION = 9
 
 
