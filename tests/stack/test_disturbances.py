@@ -14,6 +14,7 @@ from gpufleet.stack.decision import decide
 from gpufleet.stack.discovery import Cluster
 from gpufleet.stack.nodes import NodeKeeper
 from gpufleet.stack.observed import OperandPod
+from gpufleet.stack.reports import Reports
 from gpufleet.stack.rollout import plan_rollout, replaced_failures
 from gpufleet.stack.state import StackState, World
 from gpufleet.stack.status import stack_status
@@ -128,7 +129,9 @@ def test_a_halt_outlasts_the_failed_canarys_node_until_the_spec_changes():
 
     def judge(**reports):
         plan = plan_rollout(wanted.spec.upgrade, reports, None, NOW, replaced_failures(wanted, reports))
-        wanted.status = stack_status(wanted, "ns", condition("Applied", True, "Applied"), reports, plan, now=NOW)
+        wanted.status = stack_status(
+            wanted, "ns", condition("Applied", True, "Applied"), Reports(reports), plan, now=NOW
+        )
         return plan.reason
 
     assert judge(a=report(NodeState.FAILED), b=report()) == "Halted"

@@ -16,6 +16,7 @@ from gpufleet.stack.links import Problem
 from gpufleet.stack.membership import Standing, selects
 from gpufleet.stack.names import label_value, object_name
 from gpufleet.stack.report import Report
+from gpufleet.stack.reports import Reports
 from gpufleet.stack.rollout import Plan, plan_rollout
 from gpufleet.stack.status import stack_status
 from gpufleet.stack.step import Gate
@@ -120,6 +121,6 @@ def test_the_status_of_a_large_broken_fleet_is_small_and_names_failed_nodes_firs
         "z": report(NodeState.FAILED, **broken)
     }
     applied = condition("Applied", True, "Applied")
-    status = stack_status(stack(), "ns", applied, reports, Plan(Gate.OPEN, "Current"), now=NOW)
+    status = stack_status(stack(), "ns", applied, Reports(reports), Plan(Gate.OPEN, "Current"), now=NOW)
     assert (status.nodes, len(status.problems), status.problems[0].node) == (5001, 50, "z")
     assert max(len(each.message) for each in (*status.problems, *status.conditions)) <= 1024

@@ -5,6 +5,9 @@ from msgspec import field
 from gpufleet.api.meta import Condition, Kind, Model, Object, Time, is_true
 from gpufleet.api.resource import Toleration
 
+# A field selector for pods.
+UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
+
 
 class NodeInfo(Model):
     boot_id: str = field(default="", name="bootID")

@@ -176,8 +176,8 @@ class Client:
                 return None
             raise
 
-    async def pages(self, kind: Kind, namespace: str, query: Query) -> AsyncIterator[Page]:
-        query = {**query, "limit": str(PAGE_SIZE)}
+    async def pages(self, kind: Kind, namespace: str, query: Query, size: int = PAGE_SIZE) -> AsyncIterator[Page]:
+        query = {**query, "limit": str(min(size, PAGE_SIZE))}
         while True:
             page = msgspec.json.decode(await self.request("GET", path_of(kind, namespace), query), type=Page)
             yield page

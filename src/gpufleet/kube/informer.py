@@ -21,6 +21,8 @@ from gpufleet.kube.client import ApiError, Client, T, path_of, selectors
 IDLE_SECONDS = 90.0
 DEAD_AFTER_IDLE_PERIODS = 3
 CATCH_UP_SECONDS = 10.0
+# A Node is some 30 kB, and up to three pages' worth of them are in memory while a list is read.
+LIST_PAGE_SIZE = 200
 
 _log = structlog.get_logger()
 _last_contact = Gauge(
@@ -57,19 +59,19 @@ class Index(Generic[T]):
     def __contains__(self, value: str) -> bool:
         return value in self._objects
 
-    def update(self, old: T | None, new: T | None) -> None:
+    def update(self, key: str, old: T | None, new: T | None) -> None:
         if old:
             for value in set(self._values(old)):
-                del self._objects[value][old.key]
+                del self._objects[value][key]
                 if not self._objects[value]:
                     del self._objects[value]
         if new:
             for value in self._values(new):
-                self._objects.setdefault(value, {})[new.key] = new
+                self._objects.setdefault(value, {})[key] = new
 
 
 class Informer(Generic[T]):
-    """Add indexes and subscribers, then keep `run` running."""
+    """Add indexes and subscribers, then keep `run` running. `shrink` is given each object before it is cached."""
 
     def __init__(
         self,
@@ -80,6 +82,7 @@ class Informer(Generic[T]):
         labels: str = "",
         fields: str = "",
         idle_seconds: float = IDLE_SECONDS,
+        shrink: Callable[[T], None] = lambda _: None,
     ) -> None:
         self.kind = cls.KIND
         self.synced = asyncio.Event()
@@ -89,6 +92,7 @@ class Informer(Generic[T]):
         self._namespace = namespace
         self._query = selectors(labels, fields)
         self._idle_seconds = idle_seconds
+        self._shrink = shrink
         self._decoder = msgspec.json.Decoder(cls)
         self._objects: dict[str, T] = {}
         self._indexes: list[Index[T]] = []
@@ -150,11 +154,15 @@ class Informer(Generic[T]):
 
     async def _list(self) -> None:
         listed: dict[str, T] = {}
-        async for page in self._client.pages(self.kind, self._namespace, self._query):
+        async for page in self._client.pages(self.kind, self._namespace, self._query, LIST_PAGE_SIZE):
             for item in filter(None, map(self._decode, page.items or ())):
-                old = self._objects.get(item.key)
-                # Keeping the cached twin stops a relist from doubling the memory.
-                listed[item.key] = old if old and old.metadata == item.metadata else item
+                old = self._objects.get(key := item.key)
+                if old and old.metadata == item.metadata:
+                    # Keeping the cached twin stops a relist from doubling the memory.
+                    item = old
+                else:
+                    self._shrink(item)
+                listed[key] = item
         for key in self._objects.keys() - listed.keys():
             self._store(key, None)
         for key, item in listed.items():
@@ -187,6 +195,8 @@ class Informer(Generic[T]):
             raise ApiError(failure.code, failure.message)
         item = None if event.type == "BOOKMARK" else self._decode(event.object)
         seen = item or msgspec.json.decode(event.object, type=Object)
+        if item:
+            self._shrink(item)
         if event.type != "BOOKMARK":
             self._store(seen.key, None if event.type == "DELETED" else item)
         self._advance(seen.metadata.resource_version)
@@ -208,7 +218,7 @@ class Informer(Generic[T]):
         else:
             del self._objects[key]
         for index in self._indexes:
-            index.update(old, new)
+            index.update(key, old, new)
         for on_change in self._subscribers:
             on_change(old, new)
 

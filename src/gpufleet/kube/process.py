@@ -44,10 +44,24 @@ class Process:
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.create_task(work)
 
-    def watch(self, cls: type[T], namespace: str = "", *, labels: str = "", fields: str = "") -> Informer[T]:
+    def watch(
+        self,
+        cls: type[T],
+        namespace: str = "",
+        *,
+        labels: str = "",
+        fields: str = "",
+        shrink: Callable[[T], None] = lambda _: None,
+    ) -> Informer[T]:
         """A cache that starts to fill at the caller's next `await`."""
         informer = Informer(
-            self.client, cls, namespace, labels=labels, fields=fields, idle_seconds=self._watch_idle_seconds
+            self.client,
+            cls,
+            namespace,
+            labels=labels,
+            fields=fields,
+            idle_seconds=self._watch_idle_seconds,
+            shrink=shrink,
         )
         self._informers.append(informer)
         self.spawn(informer.run())

@@ -26,6 +26,7 @@ from gpufleet.stack.metrics import StackMetrics
 from gpufleet.stack.nodes import NodeKeeper
 from gpufleet.stack.observed import OperandPod
 from gpufleet.stack.proof import ImageProofs
+from gpufleet.stack.reports import Reports
 from gpufleet.stack.rollout import Plan
 from gpufleet.stack.state import StackState, World
 from gpufleet.stack.status import stack_status
@@ -135,7 +136,8 @@ class Stacks:
         world, wake = self._world, self._nodes.controller.queue.add
 
         def pod_changed(old: OperandPod | None, new: OperandPod | None) -> None:
-            if pod := new or old:
+            # The first list wakes nothing, as every node is looked at once its stack has been accepted.
+            if world.pods.synced.is_set() and (pod := new or old):
                 wake(pod.spec.node_name)
                 if new is None:
                     self._wake_soon(pod.metadata.labels.stack)
@@ -185,7 +187,9 @@ class Stacks:
 
     async def _refuse(self, stack: GPUStack, reason: str, message: str) -> None:
         applied, plan = condition("Applied", False, reason, message), Plan(Gate.WAIT, "NotApplied")
-        await write_status(self._world, stack, stack_status(stack, self._world.namespace, applied, {}, plan, now=now()))
+        await write_status(
+            self._world, stack, stack_status(stack, self._world.namespace, applied, Reports(), plan, now=now())
+        )
 
 
 async def _is_permitted(client: Client, namespace: str) -> bool:

@@ -25,7 +25,8 @@ from gpufleet.stack.nodes import NodeKeeper
 from gpufleet.stack.proof import RETRY_SECONDS, ImageProofs, images_to_prove
 from gpufleet.stack.pruning import delete_test_pods, plugins_in_use, still_needed
 from gpufleet.stack.render import namespace_labels, render
-from gpufleet.stack.report import Report, census_of, report_on
+from gpufleet.stack.report import census_of, report_on
+from gpufleet.stack.reports import Reports
 from gpufleet.stack.rollout import Plan, plan_rollout, replaced_failures
 from gpufleet.stack.state import StackState, World
 from gpufleet.stack.status import stack_status
@@ -103,7 +104,7 @@ class StackKeeper:
         try:
             reports = await self._survey(site)
             await self._inventory.rehearse(
-                site.stack, self._served(self._render(site, census_of(site, reports.values())))
+                site.stack, self._served(self._render(site, census_of(site, reports.counts)))
             )
             await self._check_selector(site.stack)
         except InputError as error:
@@ -112,9 +113,9 @@ class StackKeeper:
         self._go_by(site, state, reports)
         return ""
 
-    async def _survey(self, site: Site) -> dict[str, Report]:
+    async def _survey(self, site: Site) -> Reports:
         """Every node at once, since objects that were rendered for only some would prune those of the rest."""
-        reports = {}
+        reports = Reports()
         for index, node in enumerate(self._world.fleet.nodes.all()):
             if view := self._world.view(site, node):
                 reports[node.name] = report_on(view)
@@ -122,7 +123,7 @@ class StackKeeper:
                 await asyncio.sleep(0)
         return reports
 
-    def _go_by(self, site: Site, state: StackState, reports: dict[str, Report]) -> None:
+    def _go_by(self, site: Site, state: StackState, reports: Reports) -> None:
         state.site, state.reports, state.census, state.gate = site, reports, None, Gate.WAIT
         state.note_proven()
         for name in {
@@ -149,7 +150,7 @@ class StackKeeper:
         return [each for each in objects if kinds.BY_NAME[each["kind"]] in self._world.cluster.kinds]
 
     async def _sync(self, site: Site, state: StackState) -> None:
-        if (census := census_of(site, state.reports.values())) != state.census:
+        if (census := census_of(site, state.reports.counts)) != state.census:
             state.objects, state.census = self._render(site, census), census
         objects = self._served(state.objects)
         await self._label_namespace(site.stack, state, namespace_labels(site, objects))
@@ -176,18 +177,20 @@ class StackKeeper:
 
     def _plan(self, stack: GPUStack, state: StackState) -> Plan:
         if stack.spec.upgrade.verify_images:
-            failure, unanswered = self._proofs.look(images_to_prove(state.reports.values()), stack.spec.registry)
+            failure, unanswered = self._proofs.look(images_to_prove(state.reports.counts), stack.spec.registry)
             if failure:
                 return Plan(Gate.STOP, "ImageNotFound", f"{failure}. See spec.registry and spec.upgrade.verifyImages")
             if unanswered:
                 return Plan(Gate.WAIT, "CheckingImages", f"{unanswered[0]} is being looked up")
         replaced = replaced_failures(stack, state.reports)
-        return plan_rollout(stack.spec.upgrade, state.reports, halt(self._world.fleet.policy), now(), replaced)
+        # Nodes that are done matter only beside some that are not.
+        reports = state.reports if state.reports.in_rollout else {}
+        return plan_rollout(stack.spec.upgrade, reports, halt(self._world.fleet.policy), now(), replaced)
 
     def _set_gate(self, state: StackState, gate: Gate) -> None:
         if gate is not state.gate:
             state.gate = gate
-            for name, each in state.reports.items():
+            for name, each in state.reports.notable.items():
                 if each.state not in (None, NodeState.DONE):
                     self._wake(name)
 
@@ -205,7 +208,7 @@ class StackKeeper:
         if _edition(site := self._world.site_of(stack)) != _edition(state.site):
             self._go_by(site, state, await self._survey(site))
         self._inventory.want_what_it_has(stack)
-        members = [each for each in state.reports.values() if each.standing is not Standing.REFUSED]
+        members = [each for each in state.reports.counts if each.standing is not Standing.REFUSED]
         waits_for = "its nodes to leave"
         if not members:
             waits_for = "its pods and objects to go"

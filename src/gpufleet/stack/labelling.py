@@ -36,7 +36,8 @@ def member_patch(view: NodeView, marks: Marks) -> Manifest:
     """Empty if the node is as it should be."""
     vendor, stack, present = view.vendor, view.site.stack, view.node.metadata.labels
     member = view.unlabelled._replace(allocator=marks.allocator or view.unlabelled.allocator)
-    wanted = vendor_stack(vendor).node_labels(view.site, member)
+    same = member.allocator is view.unlabelled.allocator
+    wanted = view.wanted_labels if same else vendor_stack(vendor).node_labels(view.site, member)
     missing = {key: value for key, value in wanted.items() if not present.get(key)}
     # A plugin that the spec no longer has ends with its DaemonSet, which waits for the pods that it serves.
     selected = {key for pod in view.pods for key in pod.spec.node_selector if key.startswith(names.OPERAND_SWITCH)}
@@ -93,11 +94,9 @@ def _switches(view: NodeView) -> set[str]:
     """gpufleet's own prefixes are shared with other vendors' stacks, so only those that this one set count."""
     prefixes = vendor_stack(view.vendor).switch_prefixes
     own = (names.MONITOR_SWITCH, names.OPERAND_SWITCH)
-    return {
-        key
-        for key in view.node.metadata.labels
-        if key.startswith(prefixes) or (key.startswith(own) and key in view.record.added)
-    }
+    present = view.node.metadata.labels
+    added = {key for key in view.record.added if key.startswith(own) and key in present}
+    return added | {key for key in present if key.startswith(prefixes)}
 
 
 def _other_vendors(view: NodeView) -> list[Vendor]:

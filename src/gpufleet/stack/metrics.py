@@ -1,5 +1,6 @@
 """The metrics of NVIDIA's operator under their own names, so that dashboards carry over. They cover all stacks."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from prometheus_client import Metric
@@ -8,6 +9,7 @@ from prometheus_client.registry import Collector
 
 from gpufleet.api.meta import is_true
 from gpufleet.rollout.waves import NodeState
+from gpufleet.stack.report import Report
 from gpufleet.stack.state import World
 
 
@@ -32,16 +34,17 @@ class StackMetrics(Collector):
 
     def _values(self) -> dict[str, tuple[str, float]]:
         stacks, openshift = self._world.stacks.all(), self._world.cluster.openshift
-        reports = [each for state in self._world.states.values() for each in state.reports.values() if not each.rival]
+        counts: Counter[Report] = sum((state.reports.counts for state in self._world.states.values()), Counter())
+        reports = [each for each in counts if not each.rival]
         rollouts = [each.status.rollout for each in stacks]
-        able = sum(each.state is NodeState.PENDING and each.up for each in reports)
-        current = sum(each.validated and each.state in (None, NodeState.DONE) for each in reports)
+        able = sum(counts[each] for each in reports if each.state is NodeState.PENDING and each.up)
+        current = sum(counts[each] for each in reports if each.validated and each.state in (None, NodeState.DONE))
         releases = {each.system.ostree for each in reports if each.system} if openshift else set()
         images = openshift.driver_toolkit if openshift else {}
         automatic = any(not each.spec.upgrade.paused for each in stacks)
         toolkit = "openshift_driver_toolkit"
         return {
-            "gpu_nodes_total": ("Nodes that stacks manage.", len(reports)),
+            "gpu_nodes_total": ("Nodes that stacks manage.", sum(counts[each] for each in reports)),
             "reconciliation_status": ("1: Ready. 0: not Ready. -1: no stack. -2: not applied.", self._status()),
             "reconciliation_total": ("Reconciles of a stack.", self.reconciliations),
             "reconciliation_failed_total": ("Those that could not apply it.", self.failures),

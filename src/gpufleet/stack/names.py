@@ -1,6 +1,7 @@
 """Names and label values that are valid and distinct, whatever they are made from."""
 
 import re
+from functools import lru_cache
 
 from gpufleet.api.names import digest
 
@@ -18,6 +19,7 @@ def object_name(*parts: str, limit: int = LIMIT) -> str:
     return f"{stem[: limit - 11].rstrip('-') or 'x'}-{digest(*parts)}"
 
 
+@lru_cache(1024)
 def label_value(text: str) -> str:
     if len(text) <= LIMIT and re.fullmatch(r"([A-Za-z0-9]([-_.A-Za-z0-9]*[A-Za-z0-9])?)?", text):
         return text

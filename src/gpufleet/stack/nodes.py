@@ -6,7 +6,7 @@ from http import HTTPStatus
 import msgspec
 import structlog
 
-from gpufleet.api.core import Node, Pod
+from gpufleet.api.core import UNFINISHED, Node, Pod
 from gpufleet.api.nodehold import NodeHold
 from gpufleet.api.resource import ResourceClaim
 from gpufleet.kube.client import ApiError, path_of
@@ -26,7 +26,6 @@ WORKERS = 16
 POLL_SECONDS = 5
 # The more nodes wait for pods to end, the less often each one looks.
 POLLS_A_SECOND = 10
-UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 
 _log = structlog.get_logger()
 

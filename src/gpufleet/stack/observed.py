@@ -15,7 +15,7 @@ class _Slim(Model, gc=False):
     pass
 
 
-class _PodLabels(_Slim):
+class _PodLabels(msgspec.Struct, frozen=True, gc=False):
     stack: str = field(default="", name=labels.STACK)
     operand: str = field(default="", name=labels.OPERAND)
     revision: str = field(default="", name=labels.REVISION)
@@ -34,15 +34,6 @@ class _PodSpec(_Slim):
     node_name: str = ""
     node_selector: dict[str, str] = {}
     resource_claims: tuple[_Slim, ...] = ()
-
-    def __post_init__(self) -> None:
-        """The pods of one DaemonSet share one copy."""
-        self.node_selector = _shared(tuple(self.node_selector.items()))
-
-
-@lru_cache(maxsize=1024)
-def _shared(items: tuple[tuple[str, str], ...]) -> dict[str, str]:
-    return dict(items)
 
 
 class _Waiting(_Slim):
@@ -78,6 +69,15 @@ class _PodStatus(_Slim, omit_defaults=True):
 
 
 _READY = (_Condition("Ready", "True"),)
+_READY_STATUS = _PodStatus(_READY)
+_ALLOCATOR_LABELS = tuple(map(labels.allocator_label, Vendor))
+
+
+@lru_cache(maxsize=1024)
+def _shared(
+    namespace: str, own: _PodLabels, selector: tuple[tuple[str, str], ...]
+) -> tuple[str, _PodLabels, dict[str, str]]:
+    return namespace, own, dict(selector)
 
 
 class OperandPod(Object, kw_only=True):
@@ -85,6 +85,14 @@ class OperandPod(Object, kw_only=True):
     metadata: _PodMetadata  # type: ignore[assignment]
     spec: _PodSpec = field(default_factory=_PodSpec)
     status: _PodStatus = field(default_factory=_PodStatus)
+
+    def share(self) -> None:
+        """The pods of one DaemonSet keep one copy of what they have in common."""
+        metadata, spec = self.metadata, self.spec
+        common = _shared(metadata.namespace, metadata.labels, tuple(spec.node_selector.items()))
+        metadata.namespace, metadata.labels, spec.node_selector = common
+        if self.status == _READY_STATUS:
+            self.status = _READY_STATUS
 
     @property
     def ready(self) -> bool:
@@ -94,7 +102,7 @@ class OperandPod(Object, kw_only=True):
     def allocator(self) -> str:
         """The allocator for which alone it runs, if any."""
         selector = self.spec.node_selector
-        return next((selector[key] for key in map(labels.allocator_label, Vendor) if key in selector), "")
+        return next((selector[key] for key in _ALLOCATOR_LABELS if key in selector), "")
 
     @property
     def trouble(self) -> str:

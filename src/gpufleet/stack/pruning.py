@@ -37,7 +37,7 @@ def still_needed(
     world: World, stack: GPUStack, state: StackState, serving: Collection[str]
 ) -> Callable[[Object], bool]:
     """A former driver stays while a node runs it. So does all that it, or a plugin in `serving`, may depend on."""
-    lagging = any(r.revision and not (r.driver and r.driver.revision == r.revision) for r in state.reports.values())
+    lagging = any(r.revision and not (r.driver and r.driver.revision == r.revision) for r in state.reports.counts)
 
     def labels_of(node: Node) -> dict[str, str]:
         return node.metadata.labels | lost_labels(node, stack.vendor, [stack.name])

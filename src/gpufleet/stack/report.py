@@ -1,7 +1,7 @@
 """What the stack as a whole needs to know of one node. No I/O."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from gpufleet.api.stack.resource import StackAllocator
@@ -15,13 +15,20 @@ from gpufleet.stack.vendor import Census, Driver, Site
 from gpufleet.stack.view import NodeView
 
 
+class _Amounts(dict[str, int]):
+    """Never changed, so that reports can be counted."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+
 class Report(NamedTuple):
     standing: Standing
     # Who else manages it.
     rival: str = ""
     system: System | None = None
     allocator: StackAllocator | None = None
-    capacity: Mapping[str, int] = {}
+    capacity: Mapping[str, int] = _Amounts()
     revision: str = ""
     # The one that it is to have.
     driver: Driver | None = None
@@ -56,7 +63,7 @@ def report_on(view: NodeView, waiting: Problem | None = None) -> Report:
         rival,
         system,
         allocator,
-        capacity=vendor_stack(view.vendor).capacity(view.site, view.member, view.slices),
+        capacity=_Amounts(vendor_stack(view.vendor).capacity(view.site, view.member, view.slices)),
         revision=view.revision,
         driver=view.driver,
         state=None if standing is Standing.JOINING or rival else _state(view),
@@ -82,12 +89,13 @@ def _state(view: NodeView) -> NodeState | None:
     return NodeState.DONE if current else None
 
 
-def census_of(site: Site, reports: Collection[Report]) -> Census:
+def census_of(site: Site, reports: Iterable[Report]) -> Census:
+    """`reports` may be a Counter of them."""
+    counts = Counter(reports)
     capacity: Counter[str] = Counter()
-    for each in reports:
-        if each.capacity:
-            capacity.update(each.capacity)
+    for each, nodes in counts.items():
+        capacity.update({name: amount * nodes for name, amount in each.capacity.items()})
     # A node that has yet to join may keep its allocator for now, and is counted again once it has.
-    present = {each.allocator for each in reports if each.allocator and each.standing is not Standing.JOINING}
-    systems = sorted({each.system for each in reports if each.system})
+    present = {each.allocator for each in counts if each.allocator and each.standing is not Standing.JOINING}
+    systems = sorted({each.system for each in counts if each.system})
     return Census(systems, frozenset({site.stack.spec.allocator, *present}), dict(capacity))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from gpufleet.api.core import Node
+from gpufleet.api.core import UNFINISHED, Node
 from gpufleet.api.meta import Manifest
 from gpufleet.api.stack.labels import STACK
 from gpufleet.api.stack.resource import GPUStack
@@ -11,7 +11,7 @@ from gpufleet.kube.informer import Informer
 from gpufleet.rollout.waves import NodeState
 from gpufleet.stack.discovery import Cluster
 from gpufleet.stack.observed import OperandPod
-from gpufleet.stack.report import Report
+from gpufleet.stack.reports import Reports
 from gpufleet.stack.step import Gate
 from gpufleet.stack.vendor import Census, Site
 from gpufleet.stack.view import NodeView, view_of
@@ -23,7 +23,7 @@ class StackState:
     uid: str
     # The last spec that could be applied. Nodes go by it, so a bad edit leaves what runs alone.
     site: Site | None = None
-    reports: dict[str, Report] = field(default_factory=dict)
+    reports: Reports = field(default_factory=Reports)
     gate: Gate = Gate.WAIT
     # What `objects` was rendered from.
     census: Census | None = None
@@ -38,7 +38,7 @@ class StackState:
     proven: dict[str, str] = field(default_factory=dict)
 
     def note_proven(self) -> None:
-        waiting = (each for each in self.reports.values() if each.validated and each.state is NodeState.PENDING)
+        waiting = (each for each in self.reports.counts if each.validated and each.state is NodeState.PENDING)
         self.proven = {each.driver.revision: each.revision for each in waiting if each.driver}
 
 
@@ -50,7 +50,7 @@ class World:
         self.namespace = namespace
         self.cluster = Cluster()
         self.states: dict[str, StackState] = {}
-        self.pods = Informer(client, OperandPod, namespace, labels=STACK)
+        self.pods = Informer(client, OperandPod, namespace, labels=STACK, fields=UNFINISHED, shrink=OperandPod.share)
         self.pods_by_node = self.pods.index(lambda pod: [pod.spec.node_name])
         self.pods_by_stack = self.pods.index(lambda pod: [pod.metadata.labels.stack])
 

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 
 from gpufleet.api.meta import Condition, condition, stamp_conditions
@@ -10,7 +10,7 @@ from gpufleet.api.stack.resource import GPUStack, GPUStackStatus, NodeProblem, R
 from gpufleet.rollout.waves import NodeState
 from gpufleet.stack.links import Problem
 from gpufleet.stack.membership import Standing
-from gpufleet.stack.report import Report
+from gpufleet.stack.reports import Reports
 from gpufleet.stack.rollout import Plan, replaced_failures, states_of
 
 MAX_PROBLEMS = 50
@@ -21,7 +21,7 @@ def stack_status(
     stack: GPUStack,
     namespace: str,
     applied: Condition,
-    reports: Mapping[str, Report],
+    reports: Reports,
     plan: Plan,
     *,
     unsettled: Sequence[str] = (),
@@ -29,10 +29,10 @@ def stack_status(
     now: datetime,
 ) -> GPUStackStatus:
     """`unsettled` names the DaemonSets that have pods to replace, or pods that are not Ready."""
-    states = states_of(reports)
+    states = states_of(reports.notable)
     count = Counter(states.values())
     problems = []
-    for name, each in reports.items():
+    for name, each in reports.notable.items():
         failed = states.get(name) is NodeState.FAILED
         fault = Problem("gpus", f"{each.new_fault} came after its change") if failed and each.new_fault else None
         if problem := fault or each.problem:
@@ -45,9 +45,9 @@ def stack_status(
         observed_generation=stack.metadata.generation,
         vendor=stack.vendor,
         namespace=namespace,
-        nodes=sum(each.standing is not Standing.REFUSED for each in reports.values()),
-        validated=sum(each.validated for each in reports.values()),
-        refused=sum(bool(each.rival) for each in reports.values()),
+        nodes=sum(nodes for each, nodes in reports.counts.items() if each.standing is not Standing.REFUSED),
+        validated=sum(nodes for each, nodes in reports.counts.items() if each.validated),
+        refused=sum(nodes for each, nodes in reports.counts.items() if each.rival),
         problems=tuple(NodeProblem(name, link, message[:MAX_MESSAGE]) for _, name, (link, message) in worst),
         skipped=tuple(sorted(skipped)[:MAX_PROBLEMS]),
         rollout=RolloutStatus(
@@ -69,7 +69,7 @@ def _why_not_ready(
     stack: GPUStack,
     status: GPUStackStatus,
     applied: Condition,
-    reports: Mapping[str, Report],
+    reports: Reports,
     plan: Plan,
     unsettled: Sequence[str],
 ) -> tuple[str, str]:
@@ -79,7 +79,7 @@ def _why_not_ready(
     if applied.status != "True":
         return applied.reason, applied.message
     if status.refused:
-        node, rival = min((name, each.rival) for name, each in reports.items() if each.rival)
+        node, rival = min((name, each.rival) for name, each in reports.notable.items() if each.rival)
         return "NodesRefused", f"its selector overlaps with {rival} on {node}; {status.refused} nodes are left alone"
     if plan.reason != "Current":
         return plan.reason, plan.message

@@ -8,9 +8,9 @@ A change to a stack falls into one of three classes:
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from gpufleet.api.core import Node
 from gpufleet.api.gpunode import GPU
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from gpufleet.kube.informer import Informer
     from gpufleet.kube.process import Process
     from gpufleet.usage.fleet import Fleet
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,14 @@ class Site:
     # The names of the kinds in `kinds.MANAGED` that the cluster serves. Manifests of the others are left out later.
     kinds: frozenset[str] = frozenset()
     openshift: OpenShift | None = None
+    _known: dict[Hashable, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
+
+    def once(self, key: Hashable, work_out: Callable[[], _T]) -> _T:
+        """For what follows from the site and `key` alone, and is asked for on every node."""
+        if key not in self._known:
+            self._known[key] = work_out()
+        known: _T = self._known[key]
+        return known
 
 
 @dataclass(frozen=True)

@@ -132,12 +132,17 @@ class NodeView:
         return Member(self.node, system_of(self.node, self.release), self.allocator or coming, self.gpus)
 
     @cached_property
+    def wanted_labels(self) -> dict[str, str]:
+        return vendor_stack(self.vendor).node_labels(self.site, self.unlabelled)
+
+    @cached_property
     def member(self) -> Member:
         """With the labels that the vendor wants."""
         labels = self.node.metadata.labels
-        wanted = vendor_stack(self.vendor).node_labels(self.site, self.unlabelled)
-        merged = labels | {key: value for key, value in wanted.items() if not labels.get(key)}
-        return self.unlabelled._replace(node=replace(self.node, metadata=replace(self.node.metadata, labels=merged)))
+        if not (missing := {key: value for key, value in self.wanted_labels.items() if not labels.get(key)}):
+            return self.unlabelled
+        metadata = replace(self.node.metadata, labels=labels | missing)
+        return self.unlabelled._replace(node=replace(self.node, metadata=metadata))
 
     @cached_property
     def driver(self) -> Driver:

@@ -11,6 +11,7 @@ from gpufleet.api.nodehold import NodeHold
 from gpufleet.api.resource import VendorSlice
 from gpufleet.kube.informer import Index, Informer
 from gpufleet.kube.process import Process
+from gpufleet.usage.sharing import share_gpu_node, share_node, share_slice
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,10 @@ class Fleet:
     def watch(cls, process: Process) -> Self:
         """The caches start to fill at the caller's next `await`. Add indexes and subscribers before it."""
         holds = process.watch(NodeHold)
-        slices = process.watch(VendorSlice, fields=f"spec.driver!={DRIVER}")
+        slices = process.watch(VendorSlice, fields=f"spec.driver!={DRIVER}", shrink=share_slice)
         return cls(
-            nodes=process.watch(Node),
-            gpu_nodes=process.watch(GPUNode),
+            nodes=process.watch(Node, shrink=share_node),
+            gpu_nodes=process.watch(GPUNode, shrink=share_gpu_node),
             holds=holds,
             holds_by_node=holds.index(lambda hold: [hold.spec.node]),
             policies=process.watch(FleetPolicy),

@@ -7,14 +7,13 @@ from typing import Generic
 
 import msgspec
 
-from gpufleet.api.core import Pod
+from gpufleet.api.core import UNFINISHED, Pod
 from gpufleet.api.meta import Object
 from gpufleet.api.resource import ResourceClaim
 from gpufleet.kube.client import Page, T, path_of
 from gpufleet.kube.process import Process
 from gpufleet.usage.users import Occupants, claim_keys
 
-_UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 # From this many claims on, one short list of their namespace is tried in place of a request for each.
 _CLAIMS_WORTH_A_LIST = 3
 _SHORT_LIST = 50
@@ -61,7 +60,7 @@ class Occupancy:
         self._nodes_by_claim: dict[str, set[str]] = {}
         self._large_namespaces: set[str] = set()
         self._last_pod_version = ""
-        process.feed(Pod, self._pod_changed, self._start_again, fields=f"spec.nodeName!=,{_UNFINISHED}")
+        process.feed(Pod, self._pod_changed, self._start_again, fields=f"spec.nodeName!=,{UNFINISHED}")
         process.feed(ResourceClaim, self._claim_changed, self._start_again)
 
     async def follow(self, node: str) -> Occupants:
@@ -89,7 +88,7 @@ class Occupancy:
 
         Without a version, an API server on an older etcd reads every pod of the cluster for each such list.
         """
-        query = {"fieldSelector": f"spec.nodeName={node},{_UNFINISHED}"}
+        query = {"fieldSelector": f"spec.nodeName={node},{UNFINISHED}"}
         if self._last_pod_version:
             query |= {"resourceVersion": self._last_pod_version, "resourceVersionMatch": "NotOlderThan"}
         page = msgspec.json.decode(await self._client.request("GET", path_of(Pod.KIND), query), type=Page)

@@ -30,6 +30,7 @@ from gpufleet.stack.nvidia import (
 from gpufleet.stack.nvidia.daemons import by_claim
 from gpufleet.stack.nvidia.setup import Setup, wanted
 from gpufleet.stack.pods import pull_secrets
+from gpufleet.stack.system import System
 from gpufleet.stack.vendor import Census, Driver, Link, Member, Site, VendorStack
 
 _OPERANDS = (
@@ -54,43 +55,52 @@ class Nvidia(VendorStack):
 
     def node_labels(self, site: Site, member: Member) -> dict[str, str]:
         labels = member.node.metadata.labels
-        return switches.node_labels(Setup(site), labels, self._workload(site, member), member.allocator)
+        return switches.node_labels(_setup(site), labels, self._workload(site, member), member.allocator)
 
     def runs_containers(self, site: Site, member: Member) -> bool:
         return self._workload(site, member) == "container"
 
     def driver(self, site: Site, member: Member) -> Driver:
-        setup, labels, system = Setup(site), member.node.metadata.labels, member.system
+        setup, labels, system = _setup(site), member.node.metadata.labels, member.system
         refusals.check_vgpu_image(setup)
         workload = switches.asked_workload(setup, labels)
         if not switches.switched_on(labels, switches.LOADERS[workload]):
             # No pod of ours loads anything there, so no change is worth a drain.
             return Driver(_LABEL, labels.get(_LABEL, ""))
-        if workload == "container" and wanted(setup.driver):
-            images = driver.node_images(setup, system) if system.os_id else ()
-            secrets = pull_secrets(site, setup.driver, setup.gds, setup.gdrcopy, setup.driver_manager)
-            return Driver(_LABEL, driver.revision(setup), images, secrets)
-        if workload == "vm-vgpu" and setup.vgpu_manager.enabled:
-            images = (vgpu_manager.image(setup, system),) if system.os_id else ()
-            return Driver(_LABEL, vgpu_manager.revision(setup), images, pull_secrets(site, setup.vgpu_manager))
-        if workload == "vm-passthrough" and wanted(setup.vfio_manager):
-            secrets = pull_secrets(site, setup.vfio_manager)
-            return Driver(_LABEL, vfio_manager.revision(setup), (vfio_manager.image(setup),), secrets)
-        return Driver(_LABEL)
+        return site.once((_driver, workload, system), lambda: _driver(setup, workload, system))
 
     def links(self, site: Site, member: Member) -> list[Link]:
-        setup, labels = Setup(site), member.node.metadata.labels
+        setup, labels = _setup(site), member.node.metadata.labels
         workload = self._workload(site, member)
         chain = _container_links(setup, member) if workload == "container" else _vm_links(setup, workload)
         return [link for link in chain if switches.switched_on(labels, link.operand)]
 
     def _workload(self, site: Site, member: Member) -> str:
         """A change, in the spec or in the node's own label, waits for the hold that changes the node's driver."""
-        setup, labels = Setup(site), member.node.metadata.labels
+        setup, labels = _setup(site), member.node.metadata.labels
         asked, present = switches.asked_workload(setup, labels), switches.present_workload(labels)
         if present in (None, asked) or _MEMBER not in labels:
             return asked
         return asked if labels.get(_LABEL, "") == self.driver(site, member).revision else str(present)
+
+
+def _setup(site: Site) -> Setup:
+    return site.once(Setup, lambda: Setup(site))
+
+
+def _driver(setup: Setup, workload: str, system: System) -> Driver:
+    site = setup.site
+    if workload == "container" and wanted(setup.driver):
+        images = driver.node_images(setup, system) if system.os_id else ()
+        secrets = pull_secrets(site, setup.driver, setup.gds, setup.gdrcopy, setup.driver_manager)
+        return Driver(_LABEL, driver.revision(setup), images, secrets)
+    if workload == "vm-vgpu" and setup.vgpu_manager.enabled:
+        images = (vgpu_manager.image(setup, system),) if system.os_id else ()
+        return Driver(_LABEL, vgpu_manager.revision(setup), images, pull_secrets(site, setup.vgpu_manager))
+    if workload == "vm-passthrough" and wanted(setup.vfio_manager):
+        secrets = pull_secrets(site, setup.vfio_manager)
+        return Driver(_LABEL, vfio_manager.revision(setup), (vfio_manager.image(setup),), secrets)
+    return Driver(_LABEL)
 
 
 def _restarting(operand: str) -> Link:

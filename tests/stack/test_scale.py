@@ -1,0 +1,119 @@
+"""What keeps a large fleet cheap, counted and not timed."""
+
+import asyncio
+import random
+import sys
+from collections import Counter
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
+
+import pytest
+
+from gpufleet.api.core import Pod
+from gpufleet.api.stack import labels
+from gpufleet.kube.client import path_of
+from gpufleet.rollout.waves import NodeState
+from gpufleet.stack.discovery import Cluster
+from gpufleet.stack.keeper import FINALIZER, StackKeeper
+from gpufleet.stack.links import Problem
+from gpufleet.stack.metrics import StackMetrics
+from gpufleet.stack.report import report_on
+from gpufleet.stack.reports import Reports
+from gpufleet.stack.state import StackState, World
+from gpufleet.stack.vendor import Site
+from tests.holds import objects
+from tests.stack.test_disturbances import Machine, spec
+from tests.stack.test_rules import report
+from tests.support import eventually, unique
+
+
+def test_the_tallies_follow_every_change():
+    well = [report(None), report(NodeState.DONE)]
+    amiss = [report(None, problem=Problem("node", "down")), report(NodeState.DONE, new_fault="xid 79")]
+    moving = [report(state) for state in (NodeState.PENDING, NodeState.WORKING, NodeState.FAILED)]
+    chance, reports, plain = random.Random(1), Reports(), {}
+    for _ in range(1000):
+        name = chance.choice("abcd")
+        if chosen := chance.choice([None, *well, *amiss, *moving]):
+            reports[name] = plain[name] = chosen
+        else:
+            assert reports.pop(name, None) == plain.pop(name, None)
+        assert (dict(reports), dict(reports.counts)) == (plain, dict(Counter(plain.values())))
+        assert reports.notable == {name: each for name, each in plain.items() if each not in well}
+        assert reports.in_rollout == any(each in moving for each in plain.values())
+
+
+async def lines_run_for_one_change(nodes, state_of_all):
+    wanted, machine = spec(), Machine()
+    wanted.metadata.finalizers = (FINALIZER,)
+    machine.settle(wanted)
+    well = report_on(machine.view(wanted))._replace(state=state_of_all, validated=True, problem=None)
+    site = Site(wanted, "ns")
+    state = StackState("uid", site, Reports({f"n{number}": well for number in range(nodes)}))
+    world = SimpleNamespace(
+        client=AsyncMock(),
+        stacks=SimpleNamespace(get=lambda _: wanted, all=lambda: [wanted], catch_up=AsyncMock()),
+        states={wanted.name: state},
+        fleet=SimpleNamespace(policy=None),
+        cluster=Cluster(),
+        namespace="ns",
+        site_of=lambda _: site,
+    )
+    inventory = Mock(apply=AsyncMock(return_value=[]), prune=AsyncMock(), daemon_sets=lambda _: [])
+    metrics = StackMetrics(world)
+    keeper = StackKeeper(world, inventory, Mock(), Mock(look=lambda *_: ("", [])), metrics)
+    await keeper.reconcile(wanted, state)
+    lines = Counter()
+
+    def count(frame, event, _):
+        lines[event] += frame.f_globals["__name__"].startswith("gpufleet.")
+        return count
+
+    former = sys.gettrace()
+    sys.settrace(count)
+    try:
+        state.reports["n7"] = well._replace(up=False, validated=False, problem=Problem("node", "it is NotReady"))
+        await keeper.reconcile(wanted, state)
+        scraped = {each.name: each.samples[0].value for each in metrics.collect()}
+    finally:
+        sys.settrace(former)
+    status = world.client.replace_status.call_args.args[1]
+    assert (status.nodes, status.validated, [each.node for each in status.problems]) == (nodes, nodes - 1, ["n7"])
+    assert (scraped["gpu_operator_gpu_nodes_total"], scraped["gpu_operator_nodes_upgrades_done"]) == (nodes, nodes - 1)
+    return lines["line"]
+
+
+@pytest.mark.parametrize("state", [None, NodeState.DONE])
+async def test_one_nodes_change_is_the_same_work_for_a_stack_of_any_size(state):
+    assert await lines_run_for_one_change(50, state) >= await lines_run_for_one_change(5000, state) > 0
+
+
+async def test_case_23_finished_operand_pods_are_not_cached_and_the_rest_share_what_they_have_in_common(client):
+    namespace = unique("operands")
+    await client.request("POST", "/api/v1/namespaces", body={"metadata": {"name": namespace}})
+
+    async def start(name):
+        manifest = objects.pod(name, name, labels={labels.STACK: "gpus"}, nodeSelector={"switch": "true"})
+        manifest["metadata"]["namespace"] = namespace
+        await client.create(Pod, manifest)
+
+    async def finish(name, phase):
+        path = path_of(Pod.KIND, namespace, name, "status")
+        await client.request("PATCH", path, None, {"status": {"phase": phase}}, "application/merge-patch+json")
+
+    for name in ("listed", "failed", "fails-later"):
+        await start(name)
+    await finish("failed", "Failed")
+    world = World(client, None, None, namespace)
+    watch = asyncio.create_task(world.pods.run())
+    try:
+        await world.pods.synced.wait()
+        assert sorted(world.pods_by_node) == ["fails-later", "listed"]
+        await finish("fails-later", "Succeeded")
+        await start("watched")
+        await eventually(lambda: sorted(world.pods_by_node) == ["listed", "watched"])
+    finally:
+        watch.cancel()
+    first, second = world.pods.all()
+    assert first.spec.node_selector is second.spec.node_selector
+    assert (first.metadata.labels is second.metadata.labels, first.spec.node_selector) == (True, {"switch": "true"})
