@@ -94,7 +94,7 @@ async def _build_model(plane: ControlPlane, operator: Child) -> list[Manifest]:
         templates = f"/apis/resource.k8s.io/v1/namespaces/{objects.USERS}/resourceclaimtemplates"
         await client.request("POST", templates, body=objects.claim_template())
         await client.create(DaemonSet, objects.network_daemon_set())
-        for cls, example in ((GPUStack, "nvidia-stack"), (GPURecoveryPlan, "recovery-plan")):
+        for cls, example in ((GPUStack, "gpu-stack"), (GPURecoveryPlan, "recovery-plan")):
             await client.create(cls, yaml.safe_load((ROOT / f"examples/{example}.yaml").read_text()))
         await join(client, 0)
 
