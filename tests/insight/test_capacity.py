@@ -194,3 +194,16 @@ async def test_watch_prints_each_change(plane, admin, tmp_path):
         finally:
             process.terminate()
     assert [(row[1], row[4]) for row in local_rows()] == [("83", "7"), ("79", "11"), ("83", "7")]
+
+
+@pytest.mark.thorough
+async def test_a_watched_fleet_ages_while_the_api_server_is_away(plane, admin):
+    live = LiveFleet(admin, None)
+    async with live.running():
+        with plane.api_server_down():
+            await eventually(lambda: any("no answer from the API server" in gap for gap in live.status().gaps))
+            last = live.status().capacity.sources[0]
+            await eventually(lambda: (datetime.now(UTC) - last.observed_at).total_seconds() > 2)
+            assert live.status().capacity.sources[0] == last
+        await eventually(lambda: not live.status().gaps, timeout=120)
+        assert live.status().capacity.sources[0].observed_at > last.observed_at
