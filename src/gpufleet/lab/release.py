@@ -86,10 +86,12 @@ def obstacles(api: ApiReader, options: LabOptions) -> list[str]:
 def crashing_pod(api: ApiReader) -> str | None:
     """A pod of the chart that keeps failing, which no more waiting will mend."""
     for pod in api.items(f"/api/v1/namespaces/{NAMESPACE}/pods"):
-        if any(container["restartCount"] >= 2 for container in pod["status"].get("containerStatuses", [])):
-            name = pod["metadata"]["name"]
+        for container in pod["status"].get("containerStatuses", []):
+            if container["restartCount"] < 2:
+                continue
+            name, ended = pod["metadata"]["name"], container["lastState"].get("terminated", {})
             log = api.get(f"/api/v1/namespaces/{NAMESPACE}/pods/{name}/log?tailLines=15") or b""
-            return f"pod {name} keeps failing:\n{log.decode(errors='replace')}"
+            return f"pod {name} keeps failing:\n{log.decode(errors='replace') or ended.get('message', '')}"
     return None
 
 
