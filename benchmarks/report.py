@@ -15,6 +15,8 @@ class Figure(NamedTuple):
     baseline: float
     target: float | None
     absolute: bool = False
+    # The target is then the least.
+    at_least: bool = False
 
     @property
     def ratio(self) -> float | None:
@@ -24,7 +26,8 @@ class Figure(NamedTuple):
     def met(self) -> bool | None:
         if self.target is None:
             return None
-        return self.ours <= self.target * (1 if self.absolute else self.baseline)
+        limit = self.target * (1 if self.absolute else self.baseline)
+        return self.ours >= limit if self.at_least else self.ours <= limit
 
 
 def print_figures(figures: Sequence[Figure]) -> None:
@@ -32,7 +35,8 @@ def print_figures(figures: Sequence[Figure]) -> None:
     rows, results = [], {}
     for each in figures:
         ours, baseline = round(each.ours, 2), round(each.baseline, 2)
-        target = "-" if each.target is None else f"{'ours' if each.absolute else 'ratio'} <= {each.target:g}"
+        bound = f"{'ours' if each.absolute else 'ratio'} {'>=' if each.at_least else '<='}"
+        target = "-" if each.target is None else f"{bound} {each.target:g}"
         rows.append((each.name, ours, baseline, each.ratio or "-", target, verdicts[each.met]))
         results[each.name] = {
             "ours": ours,

@@ -75,7 +75,8 @@ async def test_a_hold_on_one_of_four_busy_gpus_reads_twice_and_evicts_once(rig):
     await rig.report(hold)
     await rig.finish(user)
     await rig.until(hold, "Ready")
-    assert {method: count - before[method] for method, count in requests().items()} == {"GET": 2, "POST": 1}
+    # The second POST is the Event that tells the pod's owner.
+    assert {method: count - before[method] for method, count in requests().items()} == {"GET": 2, "POST": 2}
 
 
 async def test_every_kind_of_holder_is_stopped_or_named_and_the_plugin_goes_last(rig):
