@@ -1,5 +1,155 @@
 """`gpufleet plan`."""
 
+import asyncio
+import json
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
+from gpufleet.cli.output import Context, Format, Kubeconfig, Output, print_table, printable, report
+
+if TYPE_CHECKING:
+    from gpufleet.insight.plan.result import Eviction, Plan
+
+MAX_ROWS = 20
+MAX_OBJECT_ROWS = 60
+MAX_FIELDS = 12
+MAX_NAMES = 5
+MAX_VALUE = 100
+
 commands = typer.Typer()
+
+
+@commands.command()
+def plan(
+    file: Annotated[str, typer.Option("--filename", "-f", metavar="FILE", help="The change; - is standard input.")],
+    skip_images: Annotated[bool, typer.Option("--skip-images", help="Ask no registry.")] = False,
+    output: Output = Format.TABLE,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Show what applying a stack, firmware update, policy or hold would do. It changes nothing."""
+    from gpufleet.cli.files import read_documents
+    from gpufleet.files import display_name
+    from gpufleet.insight.plan.making import make_plan
+    from gpufleet.kube.client import Client
+
+    documents = read_documents(file)
+
+    async def make() -> "Plan":
+        async with Client("gpufleet", kubeconfig, context) as client:
+            return await make_plan(client, documents, display_name(file), images=not skip_images)
+
+    made = asyncio.run(make())
+    report(made, output, lambda: print_plan(made))
+
+
+def print_plan(made: "Plan") -> None:
+    _print_objects(made)
+    _print_nodes(made)
+    _print_evictions("Evicted", made.evictions or ())
+    _print_evictions("Held back, and evicted once the blocker is gone", made.held_back or ())
+    rows = [(each.reason, f"{each.kind}/{each.name}", each.message) for each in made.blockers]
+    _section("Blockers", ("REASON", "WHAT", "MESSAGE"), rows)
+    _section("Images", ("STATE", "IMAGE"), [(each.state, each.image) for each in made.images if each.state != "found"])
+    _lines("Notes", made.notes)
+    _lines("Gaps", [str(each) for each in made.gaps])
+    print(f"\n{_summary(made)}")
+
+
+def _print_objects(made: "Plan") -> None:
+    print("Objects:")
+    for each in made.objects[:MAX_OBJECT_ROWS]:
+        remarks = "; ".join(filter(None, (each.by and f"for {each.by}", each.note)))
+        action = "same" if each.action == "none" else each.action
+        print(printable(f"  {action:7} {each.kind} {each.name}" + (f" ({_cut(remarks, 300)})" if remarks else "")))
+        for field in each.fields[:MAX_FIELDS]:
+            was = "" if each.action in ("create", "unknown") else f"{_value(field.before)} -> "
+            print(printable(f"            {field.path}: {was}{_value(field.after)}"))
+        _more(len(each.fields) - MAX_FIELDS, " " * 12)
+    _more(len(made.objects) - MAX_OBJECT_ROWS, "  ")
+
+
+def _print_nodes(made: "Plan") -> None:
+    pods = Counter((each.by, each.wave) for each in (*(made.evictions or ()), *(made.held_back or ())))
+    waves = [
+        (
+            each.by,
+            each.scope,
+            _wave(wave.number),
+            "?" if made.evictions is None else pods[each.by, wave.number],
+            some_of(wave.nodes),
+        )
+        for each in made.disruptions
+        for wave in each.waves
+    ]
+    _section("Nodes held", ("BY", "SCOPE", "WAVE", "PODS", "NODES"), waves)
+    alike = defaultdict(list)
+    for each in made.disruptions:
+        for note in each.notes:
+            alike[each.by, note.note].append(note.node)
+    _section(
+        "About nodes", ("BY", "NODES", "NOTE"), [(by, some_of(nodes), note) for (by, note), nodes in alike.items()]
+    )
+
+
+def _print_evictions(title: str, evictions: Sequence["Eviction"]) -> None:
+    columns = 5 if evictions and evictions[0].blocked_by else 4
+    rows = [(each.pod, each.node, each.by, _wave(each.wave), each.blocked_by)[:columns] for each in evictions]
+    _section(title, ("POD", "NODE", "BY", "WAVE", "BLOCKER")[:columns], rows)
+    if len(rows) > MAX_ROWS:
+        counts = Counter(each.pod.partition("/")[0] for each in evictions)
+        print("By namespace:", some_of([f"{name} {count}" for name, count in counts.most_common()], 10))
+
+
+def _summary(made: "Plan") -> str:
+    nodes = len({node for each in made.disruptions for wave in each.waves for node in wave.nodes})
+    if made.evictions is None or made.held_back is None:
+        text = "Which pods would be evicted is not known."
+    else:
+        text = f"Nodes to hold: {nodes}. Pods evicted: {len(made.evictions)}. Held back: {len(made.held_back)}."
+    text += f" Blockers: {len(made.blockers)}."
+    if made.images:
+        text += f" Images found: {sum(each.state == 'found' for each in made.images)} of {len(made.images)}."
+    if made.gaps:
+        text += f" Gaps, which may hide more: {len(made.gaps)}."
+    if budget := made.budget:
+        text += f"\nBudget: {budget.max_unavailable} of {budget.gpu_nodes} GPU nodes, {budget.unavailable} taken."
+        text += f" No hold is admitted: {budget.halt}." if budget.halt else ""
+    return text + "\nNothing was changed."
+
+
+def _section(title: str, headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    if rows:
+        print(f"\n{title}:")
+        print_table(headers, rows[:MAX_ROWS])
+        _more(len(rows) - MAX_ROWS)
+
+
+def _lines(title: str, lines: Sequence[str]) -> None:
+    if lines:
+        print(f"\n{title}:", *(printable(_cut(line, 400)) for line in lines[:MAX_ROWS]), sep="\n  ")
+        _more(len(lines) - MAX_ROWS, "  ")
+
+
+def _more(count: int, indent: str = "") -> None:
+    if count > 0:
+        print(f"{indent}... and {count} more: see -o json")
+
+
+def some_of(names: Sequence[str], most: int = MAX_NAMES) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def _wave(number: int | None) -> str:
+    return "-" if number is None else str(number or "canary")
+
+
+def _value(value: object) -> str:
+    return "(absent)" if value is None else _cut(value if isinstance(value, str) and value else json.dumps(value))
+
+
+def _cut(text: str, most: int = MAX_VALUE) -> str:
+    return text if len(text) <= most else f"{text[:most]}..."

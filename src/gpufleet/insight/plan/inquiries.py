@@ -1,0 +1,93 @@
+"""What only the API server can say of a piece of work. Nothing is stored."""
+
+from http import HTTPStatus
+
+from gpufleet.api.core import UNFINISHED, Pod
+from gpufleet.api.errors import FleetError, InputError
+from gpufleet.api.firmware import GPUFirmwareUpdate
+from gpufleet.api.meta import Manifest
+from gpufleet.api.stack.resource import GPUStack
+from gpufleet.firmware.verify import check_credentials
+from gpufleet.insight.plan.result import Action
+from gpufleet.insight.plan.snapshot import Snapshot
+from gpufleet.insight.plan.work import Work
+from gpufleet.insight.sources import Gap, Sources
+from gpufleet.kube.client import ApiError, Client
+from gpufleet.stack import kinds
+from gpufleet.stack.inventory import owner_of
+from gpufleet.stack.observed import type_of
+
+
+async def inquire(sources: Sources, snapshot: Snapshot, work: Work, source: str) -> None:
+    """Raises InputError for a stack that the operator would refuse."""
+    owner = work.owner
+    if isinstance(owner, GPUStack):
+        refusal = await _try_objects(sources, work) or await _find_jobs(sources, work, owner)
+        if refusal:
+            raise InputError(f"{source}: GPUStack {owner.name}: {refusal}")
+    elif isinstance(owner, GPUFirmwareUpdate) and owner.spec.amc_credentials_secret and not owner.status.started_at:
+        lack = await sources.read("secrets", _lack(sources.client, snapshot.namespace, owner))
+        for turn in work.turns if lack and not isinstance(lack, Gap) else ():
+            turn.stop = work.blocker("NoCredentials", str(lack))
+
+
+async def _lack(client: Client, namespace: str, update: GPUFirmwareUpdate) -> str:
+    try:
+        await check_credentials(client, namespace, update.spec.amc_credentials_secret)
+    except ApiError:
+        raise
+    except FleetError as error:
+        return str(error)
+    return ""
+
+
+async def _try_objects(sources: Sources, work: Work) -> str:
+    for change, manifest in work.manifests:
+        cls, metadata = type_of(kinds.BY_NAME[change.kind]), manifest["metadata"]
+        if change.action is Action.CREATE:
+            found = await sources.get(cls, metadata["name"], metadata.get("namespace", ""))
+            if found and not isinstance(found, Gap) and not owner_of(found):
+                change.action, change.note = Action.NONE, "it is there already, and no stack made it"
+                continue
+        refusal = await sources.read("dry run of operands", _refusal(sources.client, manifest))
+        if refusal and not isinstance(refusal, Gap):
+            return f"{change.kind} {change.name} would be refused: {refusal}"
+    return ""
+
+
+async def _refusal(client: Client, manifest: Manifest) -> str:
+    """An object is validated before its name is found to be taken, so this serves for changes too."""
+    # A binding is judged by its role, which a dry run does not store.
+    if manifest["kind"].endswith("RoleBinding"):
+        return ""
+    try:
+        await client.create(type_of(kinds.BY_NAME[manifest["kind"]]), manifest, dry_run=True)
+    except ApiError as error:
+        if error.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY):
+            return str(error)
+        if error.status not in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
+            raise
+    return ""
+
+
+async def _find_jobs(sources: Sources, work: Work, stack: GPUStack) -> str:
+    if (jobs := stack.spec.upgrade.wait_for_jobs) is None:
+        return ""
+
+    async def selected() -> list[Pod] | str:
+        try:
+            return await sources.client.list(Pod, labels=jobs.pod_selector, fields=UNFINISHED)
+        except ApiError as error:
+            if error.status == HTTPStatus.BAD_REQUEST:
+                return f"spec.upgrade.waitForJobs.podSelector: {error}"
+            raise
+
+    pods = await sources.read("pods", selected())
+    if not isinstance(pods, list):
+        return pods if isinstance(pods, str) else ""
+    nodes = {turn.hold.spec.node for turn in work.turns}
+    limit = f", or is drained after {jobs.timeout_seconds} s" if jobs.timeout_seconds else ""
+    for pod in (each for each in pods if each.spec.node_name in nodes):
+        work.note_nodes([pod.spec.node_name], f"is closed until pod {pod.key} has ended{limit}")
+        work.awaited |= set() if jobs.timeout_seconds else {pod.key}
+    return ""

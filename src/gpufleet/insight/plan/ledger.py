@@ -1,0 +1,130 @@
+"""Takes all the holds that would be asked for through the policy, the budget and their drains. No I/O."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from gpufleet.api.fleetpolicy import POLICY_NAME
+from gpufleet.api.nodehold import NodeHold, Scope
+from gpufleet.api.stack.labels import STACK
+from gpufleet.firmware.hold import failure_of
+from gpufleet.holds.budget import Budget, Ticket, is_down
+from gpufleet.insight.plan import policy, result
+from gpufleet.insight.plan.disruption_budgets import Allowances
+from gpufleet.insight.plan.draining import play_drain
+from gpufleet.insight.plan.result import Blocker, Eviction, NodeNote
+from gpufleet.insight.plan.snapshot import Snapshot, grouped
+from gpufleet.insight.plan.work import Turn, Work
+from gpufleet.rollout.jobs import ACTION_LABEL
+
+
+@dataclass
+class Outcome:
+    evictions: list[Eviction] = field(default_factory=list)
+    blockers: list[Blocker] = field(default_factory=list)
+    scopes: set[Scope] = field(default_factory=set)
+    node_notes: list[NodeNote] = field(default_factory=list)
+
+
+def hold_work(snapshot: Snapshot) -> list[Work]:
+    """The holds of people and of other tools."""
+    holds = (each for each in snapshot.all(NodeHold) if not (_is_a_controllers(each) or each.deleting))
+    return [Work(hold, [Turn(hold, stands=True)]) for hold in holds]
+
+
+def _is_a_controllers(hold: NodeHold) -> bool:
+    return STACK in hold.metadata.labels or ACTION_LABEL in hold.metadata.labels
+
+
+def _round(work: Work) -> tuple[int, bool]:
+    """By priority, and within one, first the holds that stay."""
+    return Ticket.of(work.turns[0].hold).rank, not isinstance(work.owner, NodeHold)
+
+
+class Ledger:
+    """Rollouts and repairs give their places back, so only what stays unavailable can stop another."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        gpu_nodes = policy.gpu_nodes_of(snapshot)
+        self._gpu_nodes = len(gpu_nodes)
+        self._halt = policy.halt_of(snapshot, len(gpu_nodes))
+        self._budget = Budget(lambda _: None, lambda: 0)
+        self._budget.limit = snapshot.policy.spec.limit(len(gpu_nodes)) if snapshot.policy else len(snapshot.nodes)
+        for name in gpu_nodes:
+            self._budget.set_down(name, is_down(snapshot.nodes[name]))
+        holds = snapshot.all(NodeHold)
+        standing = [each for each in holds if each.admitted and (failure_of(each) or not _is_a_controllers(each))]
+        self._ready = grouped((each for each in standing if each.ready), lambda each: each.spec.node)
+        self._charged = {each.spec.node for each in holds if each.status.charged and each.admitted}
+        for hold in standing:
+            if hold.status.charged and hold.spec.node in snapshot.nodes:
+                self._budget.charge(hold.spec.node)
+        self.allowances = Allowances(snapshot.disruption_budgets)
+        # Drains that are held back must not use up what is left for the others.
+        self._trial_allowances = Allowances(snapshot.disruption_budgets)
+
+    def play(self, works: Sequence[Work]) -> dict[str, Outcome]:
+        """By the works' titles."""
+        asking = sorted((each for each in works if each.turns), key=lambda each: Ticket.of(each.turns[0].hold))
+        outcomes = {each.title: Outcome() for each in works}
+        for (_, passing), group in groupby(sorted(asking, key=_round), _round):
+            alike = list(group)
+            if not passing:
+                self._line_up(each.turns[0].hold for each in alike)
+            outcomes |= {each.title: self._play(each) for each in alike}
+        return outcomes
+
+    def _line_up(self, holds: Iterable[NodeHold]) -> None:
+        """Holds that keep their places compete for them, and the budget has the say."""
+        # A node stands in line with the ticket of its first hold.
+        for hold in reversed(list(holds)):
+            if not hold.ready and play_drain(hold, (), self._snapshot, set(), lambda _: None).costs:
+                self._budget.line_up(hold.spec.node, Ticket.of(hold))
+
+    def budget(self) -> result.Budget | None:
+        if not (policy.is_known(self._snapshot) and self._snapshot.knows("nodes", "gpunodes")):
+            return None
+        limit = self._budget.limit if self._snapshot.policy else 0
+        return result.Budget(self._gpu_nodes, limit, self._budget.unavailable, self._halt.reason if self._halt else "")
+
+    def _play(self, work: Work) -> Outcome:
+        outcome, stuck_in = Outcome(), None
+        halt = Blocker(self._halt.reason, "FleetPolicy", POLICY_NAME, self._halt.message) if self._halt else None
+        for turn in work.turns:
+            hold = self._snapshot.written[NodeHold].get(turn.hold.name, turn.hold)
+            hold, node = turn.hold if hold.deleting else hold, hold.spec.node
+            if hold.ready:
+                outcome.scopes.add(hold.scope)
+                continue
+            stops = [each for each in (*(use.stop for use in turn.images), turn.stop, halt) if each]
+            others = self._ready.get(node, ())
+            drained = play_drain(hold, others, self._snapshot, work.awaited, self._trial_allowances.refusal)
+            # A wave that cannot end keeps the later ones from starting.
+            behind = stuck_in is not None and turn.wave is not None and turn.wave > stuck_in
+            if behind or (drained.costs and not self._afford(hold, keep=turn.stands)):
+                stuck_in = turn.wave if stuck_in is None else stuck_in
+                stops.append(self._no_budget())
+            if not stops and self._snapshot.disruption_budgets:
+                drained = play_drain(hold, others, self._snapshot, work.awaited, self.allowances.refusal)
+            outcome.scopes.add(drained.scope)
+            outcome.node_notes += [NodeNote(node, f"the hold widens to GPUs: {drained.widened}")] * bool(
+                drained.widened
+            )
+            outcome.blockers += (*stops, *drained.blockers, *(refusal for _, refusal in drained.pods if refusal))
+            for pod, refusal in drained.pods:
+                blocker = stops[0] if stops else refusal
+                reason = blocker.reason if blocker else ""
+                outcome.evictions.append(Eviction(pod.key, pod.spec.node_name, work.title, turn.wave, reason))
+        return outcome
+
+    def _afford(self, hold: NodeHold, keep: bool) -> bool:
+        node = hold.spec.node
+        had = self._budget.has_spent(node)
+        given = self._budget.ask(node, Ticket.of(hold)) or node in self._charged
+        self._budget.settle(node, charged=had or (given and keep), waiting=False)
+        return given
+
+    def _no_budget(self) -> Blocker:
+        why = f"maxUnavailable is {self._budget.limit}, and cordoned, NotReady and held nodes use it up"
+        return Blocker("Budget", "FleetPolicy", POLICY_NAME, why)

@@ -1,0 +1,106 @@
+"""What stacks would do: their waves, objects and images. No I/O."""
+
+from collections.abc import Mapping
+from itertools import islice
+
+from gpufleet.api.errors import InputError
+from gpufleet.api.images import Reference, RegistryAccess
+from gpufleet.api.nodehold import NodeHold, Scope
+from gpufleet.api.stack.resource import GPUStack
+from gpufleet.insight.plan.edits import Edit
+from gpufleet.insight.plan.snapshot import Snapshot
+from gpufleet.insight.plan.stack_nodes import Survey, Surveyor
+from gpufleet.insight.plan.stack_objects import Rendering, describe_objects, rendering_of
+from gpufleet.insight.plan.work import ImageUse, Turn, Work, wave_numbers
+from gpufleet.oci.errors import ImageError
+from gpufleet.rollout.waves import NodeState
+from gpufleet.stack.move import hold_for
+from gpufleet.stack.offline import images_of
+from gpufleet.stack.proof import images_to_prove
+from gpufleet.stack.render import values_at
+from gpufleet.stack.rollout import in_order, pace_of, plan_rollout, replaced_failures
+from gpufleet.stack.step import Gate
+
+
+def stack_work(snapshot: Snapshot, edits: Mapping[str, Edit], source: str) -> list[Work]:
+    """`edits` are those of stacks, by name. Raises InputError for one that the operator would refuse."""
+    stacks = snapshot.all(GPUStack)
+    surveyor = Surveyor(snapshot, stacks)
+    surveys = [each for each in surveyor.settled() if not each.site.stack.deleting] if stacks else []
+    renderings: dict[str, Rendering] = {}
+    for survey in surveys:
+        name = survey.site.stack.name
+        try:
+            if not survey.refusal:
+                renderings[name] = rendering_of(snapshot, survey.site, survey.reports.values())
+        except InputError as error:
+            survey.refusal = str(error)
+        if survey.refusal and name in edits:
+            raise InputError(f"{source}: GPUStack {name}: {survey.refusal}")
+    works = []
+    for survey in (each for each in surveys if not each.refusal):
+        stack = survey.site.stack
+        works.append(work := Work(stack, node_notes=survey.notes))
+        if edits:
+            before = edits[stack.name].before if stack.name in edits else stack
+            describe_objects(work, snapshot, renderings, _as_it_is(snapshot, surveyor, before))
+        if not survey.reports and snapshot.knows("nodes", "gpunodes"):
+            work.notes.append(f"{work.title} selects no node that has a GPU of {stack.vendor}")
+        _line_up(work, snapshot, survey, _add_images(work, survey))
+    return works
+
+
+def _as_it_is(snapshot: Snapshot, surveyor: Surveyor, stack: GPUStack | None) -> Rendering | None:
+    """None for a spec that the operator has not applied, as its objects then come from an earlier one."""
+    if stack is None or any(each.type == "Applied" and each.status != "True" for each in stack.status.conditions):
+        return None
+    try:
+        return rendering_of(snapshot, site := surveyor.site_of(stack), surveyor.as_they_are(site))
+    except InputError:
+        return None
+
+
+def _line_up(work: Work, snapshot: Snapshot, survey: Survey, proofs: list[ImageUse]) -> None:
+    stack, reports = survey.site.stack, survey.reports
+    upgrade, replaced = stack.spec.upgrade, replaced_failures(stack, survey.reports)
+    step = plan_rollout(upgrade, reports, None, snapshot.now, replaced)
+    stop = None if step.gate is Gate.OPEN else work.blocker(step.reason, step.message)
+    pending = in_order([name for name in survey.behind if reports[name].state is NodeState.PENDING], reports)
+    under_way = sorted(name for name in survey.behind if reports[name].state is NodeState.WORKING)
+    started = len(replaced) + sum(each.state not in (None, NodeState.PENDING) for each in reports.values())
+    waves = islice(wave_numbers(started + len(pending), pace_of(upgrade, len(reports))), started - len(under_way), None)
+    closed = {hold.spec.node for hold in snapshot.all(NodeHold) if stack.owns(hold) and hold.admitted}
+    for name, wave in zip((*under_way, *pending), waves, strict=True):
+        finishes = step.gate is Gate.PAUSED and name in closed
+        work.turns.append(Turn(hold_for(stack, name, Scope(upgrade.drain)), wave, None if finishes else stop, proofs))
+
+
+def _add_images(work: Work, survey: Survey) -> list[ImageUse]:
+    """Returns those that the operator looks up before it holds a node."""
+    spec, reports = survey.site.stack.spec, survey.reports.values()
+    to_prove = images_to_prove(reports) if spec.upgrade.verify_images else set()
+    drivers = {
+        (image, each.driver.pull_secrets, each.system.architecture)
+        for each in reports
+        if each.driver and each.system
+        for image in each.driver.images
+    }
+    for wanted in sorted(drivers):
+        image, secrets, architecture = wanted
+        stops_for = (ImageError,) if wanted in to_prove else ()
+        work.images.append(ImageUse(image, spec.registry, secrets, architecture, stops_for=stops_for))
+    known = {each.image for each in work.images}
+    hosts = set(map(_host_of, known))
+    for _, manifest in work.manifests:
+        secrets = tuple(each["name"] for listed in values_at(manifest, "imagePullSecrets") for each in listed)
+        # KMM fills in the variables in a name.
+        for image in sorted(image for image in images_of([manifest]) - known if "$" not in image):
+            known.add(image)
+            # spec.registry is for the drivers' registry. Another's login must not go out without TLS for it.
+            access = spec.registry if _host_of(image) in hosts or not (hosts or secrets) else RegistryAccess()
+            work.images.append(ImageUse(image, access, secrets))
+    return [each for each in work.images if each.stops_for]
+
+
+def _host_of(image: str) -> str:
+    return Reference(image).location[0]
