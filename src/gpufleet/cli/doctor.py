@@ -1,5 +1,76 @@
 """`gpufleet doctor`."""
 
+import asyncio
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
+from gpufleet.api.errors import InputError
+from gpufleet.cli.output import Context, Format, Kubeconfig, Output, print_table, printable, report
+from gpufleet.cli.plan import some_of
+
+if TYPE_CHECKING:
+    from gpufleet.insight.doctor.result import Checkup
+
+CRDS = Path(__file__).parent.parent / "lab/chart/crds"
+MAX_GROUPS = 20
+
 commands = typer.Typer()
+
+
+@commands.command()
+def doctor(
+    namespace: Annotated[
+        str, typer.Option("--namespace", "-n", help="Where gpufleet is to go. One that is installed is found.")
+    ] = "gpufleet-system",
+    output: Output = Format.TABLE,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Check whether the cluster is fit for gpufleet. It needs nothing installed, and exits with 1 on a blocker."""
+    from gpufleet.cli.files import read_documents
+    from gpufleet.insight.doctor.checkup import examine
+    from gpufleet.kube.client import Client
+
+    if not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", namespace):
+        raise InputError(f"{namespace!r} is not a namespace's name")
+    crds = [each for file in sorted(CRDS.iterdir()) for each in read_documents(str(file))]
+
+    async def run() -> "Checkup":
+        async with Client("gpufleet", kubeconfig, context) as client:
+            return await examine(client, namespace, crds)
+
+    checkup = asyncio.run(run())
+    report(checkup, output, lambda: print_checkup(checkup))
+    if any(each.level == "blocker" for each in checkup.findings):
+        raise typer.Exit(1)
+
+
+def print_checkup(checkup: "Checkup") -> None:
+    width = max(len(each.check) for each in checkup.findings)
+    for each in checkup.findings:
+        level = each.level.upper() if each.level == "blocker" else each.level
+        print(printable(f"{level:7}  {each.check:{width}}  {each.message}"))
+        for label, text in (("nodes", some_of(each.nodes) if each.level != "ok" else ""), ("fix", each.fix)):
+            if text:
+                print(printable(f"{'':7}  {'':{width}}    {label}: {text}"))
+    if checkup.groups:
+        print()
+        rows = [
+            (len(x.nodes), x.gpu_nodes, x.os, x.kernel, x.architecture, x.kubelet, x.runtime, x.cdi)
+            for x in checkup.groups[:MAX_GROUPS]
+        ]
+        print_table(("NODES", "WITH GPUS", "OS", "KERNEL", "ARCH", "KUBELET", "RUNTIME", "CDI"), rows)
+        if len(checkup.groups) > MAX_GROUPS:
+            print(f"... and {len(checkup.groups) - MAX_GROUPS} more: see -o json")
+    if checkup.managers:
+        print()
+        managers = [(each.name, each.role, some_of(each.nodes) or "-") for each in checkup.managers]
+        print_table(("GPUS MANAGED BY", "ROLE", "NODES"), managers)
+    if checkup.gaps:
+        print("\nGaps:", *(printable(str(each)) for each in checkup.gaps), sep="\n  ")
+    levels = [each.level for each in checkup.findings]
+    counts = {"Blockers": "blocker", "Warnings": "warning", "Unknown": "unknown"}
+    print("\n" + " ".join(f"{title}: {sum(each == level for each in levels)}." for title, level in counts.items()))

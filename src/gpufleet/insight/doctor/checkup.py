@@ -1,0 +1,127 @@
+"""Reads the cluster, and runs every check."""
+
+import asyncio
+from collections.abc import Sequence
+
+from gpufleet import __version__
+from gpufleet.api.fleetpolicy import POLICY_NAME, FleetPolicy, Mode
+from gpufleet.api.gpunode import GPUNode
+from gpufleet.api.meta import Kind, Manifest, Object
+from gpufleet.api.names import NODE_PODS_SELECTOR
+from gpufleet.api.stack.resource import GPUStack
+from gpufleet.insight.doctor import rights
+from gpufleet.insight.doctor.crds import Definition, check_crds
+from gpufleet.insight.doctor.kubernetes import check_kubernetes, server_version
+from gpufleet.insight.doctor.managers import Offer, Scene, conflicts_of, managers_of
+from gpufleet.insight.doctor.nodes import Machine, check_nodes, groups_of
+from gpufleet.insight.doctor.result import Checkup, Finding, Level, unread
+from gpufleet.insight.installation import OPERATOR, OperatorDeployment
+from gpufleet.insight.sources import Cause, Gap, Sources
+from gpufleet.kube.client import Client
+from gpufleet.stack.discovery import discover
+from gpufleet.stack.observed import DaemonSet
+
+POD_SECURITY = "pod-security.kubernetes.io/enforce"
+
+
+class _Namespace(Object, kw_only=True):
+    KIND = Kind("v1", "Namespace", "namespaces")
+
+
+async def examine(client: Client, namespace: str, crds: Sequence[Manifest]) -> Checkup:
+    """`namespace` is where gpufleet would be installed, if it is not. `crds` are this version's."""
+    version, sources = await server_version(client), Sources(client)
+    operators = await sources.list(OperatorDeployment, labels=OPERATOR)
+    daemons = await sources.list(DaemonSet, labels=NODE_PODS_SELECTOR)
+    parts: list[Object] = [*(operators or ()), *(daemons or ())]
+    installed = True if parts else None if None in (operators, daemons) else False
+    namespace = parts[0].metadata.namespace if parts else namespace
+    operator, daemon = next(iter(operators or ()), None), next(iter(daemons or ()), None)
+
+    checkup = Checkup(version, installed, await check_kubernetes(sources, version), [], [], [])
+    await _examine_nodes(sources, checkup)
+    findings = checkup.findings
+    findings += _check_parts(installed, namespace, operator, daemon)
+    findings += await _check_namespace(sources, namespace, bool(daemon and daemon.status.number_ready))
+    findings += await _check_crds(sources, crds, installed, operator)
+    findings += await rights.check_user(sources, namespace, installed)
+    if daemon:
+        findings.append(await rights.check_account(sources, namespace, "gpufleet-node", rights.of_node()))
+    if operator:
+        findings.append(await rights.check_account(sources, namespace, operator.name, rights.of_operator(namespace)))
+        policy = await sources.get(FleetPolicy, POLICY_NAME)
+        if isinstance(policy, FleetPolicy) and policy.spec.mode is Mode.ENFORCE:
+            findings.append(await rights.check_disruption(sources, namespace))
+    # A kind that is absent is an answer here.
+    checkup.gaps = [each for each in sources.gaps if each.cause is not Cause.NOT_INSTALLED]
+    return checkup
+
+
+async def _examine_nodes(sources: Sources, checkup: Checkup) -> None:
+    nodes, gpu_nodes, slices, stacks = await asyncio.gather(
+        sources.list(Machine), sources.list(GPUNode), sources.list(Offer), sources.list(GPUStack)
+    )
+    cluster = await sources.read("vendors' operators", discover(sources.client))
+    machines = [each for each in nodes or () if each.can_have_gpus]
+    rivals = () if isinstance(cluster, Gap) else cluster.rivals
+    scene = Scene(machines, {each.name: each for each in gpu_nodes or ()}, slices or (), stacks or (), rivals)
+    checkup.groups, checkup.managers = groups_of(machines, scene.with_gpus), managers_of(scene)
+    checkup.findings += [unread("nodes", "they")] if nodes is None else check_nodes(machines, scene.with_gpus)
+    about = ("nodes", "gpunodes", "resourceslices", "gpustacks", "vendors' operators")
+    hidden = [each.source for each in sources.gaps if each.source in about and each.cause is not Cause.NOT_INSTALLED]
+    conflicts = conflicts_of(scene, checkup.installed)
+    conflicts += [unread("conflict", " and ".join(hidden))] if hidden else []
+    checkup.findings += conflicts or [Finding("conflict", Level.OK, "no two managers meet on a node")]
+
+
+def _check_parts(
+    installed: bool | None, namespace: str, operator: OperatorDeployment | None, daemon: DaemonSet | None
+) -> list[Finding]:
+    if installed is None:
+        return [unread("gpufleet", "whether it is installed")]
+    findings = [Finding("gpufleet", Level.OK, f"installed in {namespace}" if installed else "not installed")]
+    look = f"see why: kubectl -n {namespace} describe"
+    if operator and not operator.status.ready_replicas:
+        findings.append(Finding("operator", Level.BLOCKER, "no pod is ready", f"{look} deployment,pods -l {OPERATOR}"))
+    if operator and operator.version not in ("", __version__):
+        message = f"it is version {operator.version}, and this command is {__version__}"
+        findings.append(Finding("operator", Level.WARNING, message, "use the same version, or plans may be wrong"))
+    if daemon and (ready := daemon.status.number_ready) < (wanted := daemon.status.desired_number_scheduled):
+        level, fix = Level.WARNING if ready else Level.BLOCKER, f"{look} daemonset,pods -l {NODE_PODS_SELECTOR}"
+        findings.append(Finding("node pods", level, f"{ready} of {wanted} are ready", fix))
+    return findings
+
+
+async def _check_namespace(sources: Sources, name: str, pods_run: bool) -> list[Finding]:
+    found = await sources.get(_Namespace, name)
+    if isinstance(found, Gap):
+        return [unread("pod security", f"namespace {name}")]
+    level = found.metadata.labels.get(POD_SECURITY) if found else None
+    fix = f"kubectl label --overwrite namespace {name} {POD_SECURITY}=privileged"
+    if level == "privileged" or (pods_run and not level):
+        return [Finding("pod security", Level.OK, f"namespace {name} admits privileged pods")]
+    if level:
+        return [
+            Finding(
+                "pod security", Level.BLOCKER, f"namespace {name} is {level}, and the node's pod is privileged", fix
+            )
+        ]
+    message = f"namespace {name} has no level of its own, and the API does not show the cluster's default"
+    return [
+        Finding("pod security", Level.UNKNOWN, message, fix if found else f"kubectl create namespace {name}; {fix}")
+    ]
+
+
+async def _check_crds(
+    sources: Sources, crds: Sequence[Manifest], installed: bool | None, operator: OperatorDeployment | None
+) -> list[Finding]:
+    names = [each["metadata"]["name"] for each in crds]
+    answers = await asyncio.gather(*(sources.get(Definition, name) for name in names))
+    stored = {name: each for name, each in zip(names, answers, strict=True) if not isinstance(each, Gap)}
+    if not installed:
+        # `helm install` adds those that are missing, and leaves the others as they are.
+        crds = [each for each in crds if stored.get(each["metadata"]["name"], True)]
+        stored = {name: each for name, each in stored.items() if each}
+    # They may be right for an operator of another version.
+    level = Level.WARNING if operator and operator.version not in ("", __version__) else Level.BLOCKER
+    return check_crds(crds, stored, level) if crds else []
