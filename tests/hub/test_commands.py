@@ -150,7 +150,9 @@ def test_the_charts_hub_is_valid_and_refuses_replicas_that_would_share_nothing(c
         return subprocess.run([*argv, "--kube-version=1.34.0", values], capture_output=True, text=True)
 
     shared = "hub.replicas=2,hub.databaseSecret=db,hub.nats.url=tls://nats:4222,hub.nats.secret=nats"
-    for values, has_volume in (("hub.tlsSecret=tls", True), (shared, False)):
+    pool_only = "hub.replicas=2,hub.databaseSecret=db,hub.dispatch=false"
+    assert "--no-dispatch" in render(pool_only).stdout
+    for values, has_volume in (("hub.tlsSecret=tls", True), (shared, False), (pool_only, False)):
         done = kubectl(control_plane.kubeconfig, "apply", "--dry-run=server", "-f", "-", input=render(values).stdout)
         assert ("persistentvolumeclaim" in done.stdout) == has_volume
     assert "needs both" in render("hub.replicas=2").stderr

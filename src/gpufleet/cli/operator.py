@@ -3,7 +3,6 @@
 import asyncio
 import secrets
 import socket
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -11,14 +10,9 @@ import typer
 
 from gpufleet.api.errors import InputError
 from gpufleet.cli.output import Context, Kubeconfig
-from gpufleet.cli.process_options import Level, Listen, LogLevel, WatchIdleSeconds
+from gpufleet.cli.process_options import Level, Listen, LogLevel, Transport, WatchIdleSeconds
 
 LEASE = "gpufleet-operator"
-
-
-class Transport(StrEnum):
-    LUPINE = "lupine"
-    THUNDER = "thunder"
 
 
 def operator(

@@ -1,4 +1,4 @@
-"""The flags that every long-running process takes."""
+"""The flags that long-running processes share."""
 
 from enum import StrEnum
 from typing import Annotated
@@ -11,6 +11,11 @@ class Level(StrEnum):
     INFO = "info"
     WARNING = "warning"
     ERROR = "error"
+
+
+class Transport(StrEnum):
+    LUPINE = "lupine"
+    THUNDER = "thunder"
 
 
 Listen = Annotated[str, typer.Option(help="HOST:PORT for /metrics, /healthz and /readyz.")]
