@@ -97,4 +97,5 @@ def test_the_containerfile_copies_all_that_the_package_needs(tmp_path):
     run(sys.executable, "-m", "build", "--wheel", tmp_path)
     [wheel] = tmp_path.glob("dist/*.whl")
     wanted = {"gpufleet/devices/faults/catalogue.yaml", "gpufleet/lab/chart/templates/node.yaml"}
+    wanted |= {"gpufleet/dashboard/page/index.html", "gpufleet/lab/chart/monitoring/alerts.yaml"}
     assert wanted <= set(zipfile.ZipFile(wheel).namelist())
