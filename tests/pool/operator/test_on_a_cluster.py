@@ -191,7 +191,7 @@ async def test_the_charts_operator_publishes_a_pool_that_the_scheduler_uses(worl
     await pod(
         "limits", containers=[{"name": "main", "image": "busybox", "resources": {"limits": {f"{POOL_DRIVER}/h100": 1}}}]
     )
-    for name in ("pooled", "limits"):
+    for name in ("pool-pod", "limits"):
         assert await eventually(lambda name=name: node_of(name)) == node.name != no_driver.name
     assert not await node_of("large")
 
