@@ -147,7 +147,7 @@ hub:
   enabled: false
   # false runs the pool's registry alone, with no NATS.
   dispatch: true
-  # More than one needs both databaseSecret and nats.url.
+  # More than one needs databaseSecret and, for dispatch, nats.url.
   replicas: 1
   # A Secret of type kubernetes.io/tls. Without it the hub and its NATS speak in the clear.
   tlsSecret: ""
