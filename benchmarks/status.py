@@ -16,6 +16,7 @@ from benchmarks.fleet import fleet, node_name
 from benchmarks.fleet_objects import USERS
 from benchmarks.report import Figure, print_figures
 from gpufleet.api.gpunode import GPUNode
+from gpufleet.api.lookup import index_labels
 from gpufleet.insight.why.explain import explain
 from gpufleet.kube.client import Client
 from gpufleet.lab import programs
@@ -46,7 +47,7 @@ def measure(kubeconfig: Path) -> list[Figure]:
     subjects = {
         "pod": f"pod/train-0-{faulty[-1]}",
         "node": f"node/{faulty[-1]}",
-        "gpu": f"gpu/{account['nodes'][-1]['gpus'][0]['uuid']}",
+        "gpu": f"gpu/{account['nodes'][0]['gpus'][0]['uuid']}",
     }
     commands = {
         "kubectl": [*kubectl, "get", "nodes"],
@@ -65,8 +66,8 @@ def measure(kubeconfig: Path) -> list[Figure]:
     inventory = len(subprocess.check_output([*kubectl, "get", "--raw", "/apis/gpufleet.dev/v1alpha1/gpunodes"]))
     return [
         Figure("status_seconds", seconds["status"], seconds["kubectl"], 1),
-        Figure("status_all_seconds", seconds["all"], seconds["kubectl"], None),
-        Figure("status_json_seconds", seconds["json"], seconds["kubectl"], None),
+        Figure("status_all_seconds", seconds["all"], seconds["kubectl"], 1),
+        Figure("status_json_seconds", seconds["json"], seconds["kubectl"], 1),
         *(Figure(f"why_{kind}_seconds", seconds[kind], seconds["kubectl"], None) for kind in subjects),
         # Against the inventory alone, the smallest list of the fleet that could answer.
         *(Figure(f"why_{kind}_kib_read", reads[kind] / 1024, inventory / 1024, 0.05) for kind in subjects),
@@ -88,6 +89,8 @@ async def _set_fault(kubeconfig: Path, names: Sequence[str], faulty: bool) -> No
                 ("Unhealthy", "xid 79", "7/8") if faulty else ("Healthy", "", "8/8")
             )
             await client.replace_status(gpu_node, status)
+            # The fleet's copies lack the labels by which `why` finds a UUID, as they are digests.
+            await client.patch(gpu_node, {"metadata": {"labels": index_labels(each.uuid for each in status.gpus)}})
 
 
 class _CountingClient(Client):
@@ -102,7 +105,8 @@ class _CountingClient(Client):
 
 async def _bytes_read(kubeconfig: Path, subject: str) -> int:
     async with _CountingClient("bench", kubeconfig) as client:
-        await explain(client, subject, USERS)
+        answer = await explain(client, subject, USERS)
+        assert not answer.gaps, answer.gaps
         return client.received
 
 

@@ -131,6 +131,7 @@ def test_the_table_lists_what_needs_attention_and_json_lists_all(plane):
     done = gpufleet("status", "--kubeconfig", plane.kubeconfig, env=os.environ | hub)
     lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
     assert lines[1].startswith("faulty 1 0000:19:00.0 H100 [2J Unhealthy Fenced xid 79")
+    assert "held all - NVIDIA H100 80GB HBM3 Healthy Held by fans" in lines
     assert "Nodes: 29, GPUs: 116, needing attention: 22. --all lists every GPU." in lines
     assert lines[-1] == "total 2145 589 1408 3 67 78"
     assert done.returncode == 0 and "left out: set GPUFLEET_TOKEN" in done.stderr

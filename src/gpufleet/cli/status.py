@@ -14,7 +14,7 @@ from gpufleet.cli.output import Context, Format, Kubeconfig, Output, print_gaps,
 if TYPE_CHECKING:
     from gpufleet.insight.capacity import Account, Capacity
     from gpufleet.insight.elsewhere import AskHub
-    from gpufleet.insight.status import FleetStatus
+    from gpufleet.insight.status import FleetStatus, GPUStatus, NodeStatus
     from gpufleet.kube.client import Client
 
 MOST_ROWS = 50
@@ -95,34 +95,36 @@ def _print(fleet: "FleetStatus", output: Format, every: bool) -> None:
 def _print_fleet(fleet: "FleetStatus", every: bool) -> None:
     from gpufleet.insight.snapshot import SMALL_FLEET
 
-    gpus = [(node.name, index, gpu) for node in fleet.nodes for index, gpu in enumerate(node.gpus)]
+    gpus = [gpu for node in fleet.nodes for gpu in node.gpus]
     own = sum(each.gpus.total for each in fleet.capacity.sources if not each.name)
-    whole = every or (len(gpus) == own and len({name for name, *_ in gpus}) <= SMALL_FLEET)
-    # Faults come before holds, of which a rollout makes hundreds.
-    unwell = sorted((row for row in gpus if row[2].needs_attention), key=lambda row: row[2].health != "Unhealthy")
-    listed = gpus if whole else unwell[:MOST_ROWS]
-    rows = [
-        (
-            name,
-            index,
-            gpu.pci,
-            gpu.model or "-",
-            gpu.health,
-            gpu.state,
-            "; ".join(filter(None, [gpu.reason, *gpu.pods])),
-        )
-        for name, index, gpu in listed
-    ]
+    totals = f"Nodes: {fleet.node_count}, GPUs: {own}"
+    if every or (len(gpus) == own and sum(bool(node.gpus) for node in fleet.nodes) <= SMALL_FLEET):
+        rows = [_row(node.name, index, gpu) for node in fleet.nodes for index, gpu in enumerate(node.gpus)]
+        totals += "".join(f", {state}: {n}" for state, n in Counter(gpu.state for gpu in gpus).most_common())
+    else:
+        # Faults come before holds, of which a rollout makes hundreds.
+        rows = sorted((row for node in fleet.nodes for row in _troubles(node)), key=lambda row: "Unhealthy" not in row)
+        cut = f" ({len(rows) - MOST_ROWS} more rows)" if rows[MOST_ROWS:] else ""
+        totals += f", needing attention: {sum(gpu.needs_attention for gpu in gpus)}{cut}. --all lists every GPU."
+        rows = rows[:MOST_ROWS]
     if rows:
         print_table(("NODE", "GPU", "PCI", "MODEL", "HEALTH", "STATE", "DETAIL"), rows)
-    totals = f"Nodes: {fleet.node_count}, GPUs: {own}"
-    if whole:
-        print(totals, *(f"{state}: {n}" for state, n in Counter(gpu.state for *_, gpu in gpus).most_common()), sep=", ")
-    else:
-        cut = f", the first {MOST_ROWS} shown" if len(unwell) > MOST_ROWS else ""
-        print(f"{totals}, needing attention: {len(unwell)}{cut}. --all lists every GPU.")
-    print()
+    print(totals, end="\n\n")
     _print_capacity(fleet.capacity)
+
+
+def _row(node: str, index: int, gpu: "GPUStatus") -> tuple[object, ...]:
+    detail = "; ".join(filter(None, [gpu.reason, *gpu.pods]))
+    return node, index, gpu.pci, gpu.model or "-", gpu.health, gpu.state, detail
+
+
+def _troubles(node: "NodeStatus") -> list[tuple[object, ...]]:
+    """What ails all of a node's GPUs alike is one row."""
+    unwell = [(index, gpu) for index, gpu in enumerate(node.gpus) if gpu.needs_attention]
+    alike = {(gpu.model or "-", gpu.health, gpu.state, gpu.reason) for gpu in node.gpus}
+    if len(unwell) > 1 and len(alike) == 1:
+        return [(node.name, "all", "-", *alike.pop())]
+    return [_row(node.name, index, gpu) for index, gpu in unwell]
 
 
 def _print_capacity(capacity: "Capacity") -> None:

@@ -22,6 +22,7 @@ from gpufleet.insight.sources import Cause, Gap, Sources, gap_for
 from gpufleet.insight.status import ZONE_LABEL, FleetStatus, NodeStatus, node_status, silent_nodes, users_of
 from gpufleet.kube.client import Client, T
 from gpufleet.kube.informer import Informer
+from gpufleet.usage.sharing import share_gpu_node, share_node
 
 # The hub and the sites' Leases are asked again after this long.
 ELSEWHERE_SECONDS = 10
@@ -42,7 +43,7 @@ class LiveFleet:
         self._readable: list[bool] = []
         self._current_at = datetime.now(UTC)
 
-        self._gpu_nodes, self._nodes = self.watch(GPUNode), self.watch(Node)
+        self._gpu_nodes, self._nodes = self.watch(GPUNode, share_gpu_node), self.watch(Node, share_node)
         self._agents = self.watch(Pod, labels=NODE_PODS_SELECTOR)
         self._claims, self._leases, self.holds = self.watch(ResourceClaim), self.watch(GPULease), self.watch(NodeHold)
         self._slices = self.watch(ResourceSlice, fields=POOL_SLICES)
@@ -55,8 +56,10 @@ class LiveFleet:
         )
         self._leases_on = self._follow(self._leases, lambda lease: [each.node for each in lease.spec.servers])
 
-    def watch(self, cls: type[T], *, labels: str = "", fields: str = "") -> Informer[T]:
-        self._informers.append(Informer(self._client, cls, labels=labels, fields=fields))
+    def watch(
+        self, cls: type[T], shrink: Callable[[T], None] = lambda _: None, *, labels: str = "", fields: str = ""
+    ) -> Informer[T]:
+        self._informers.append(Informer(self._client, cls, labels=labels, fields=fields, shrink=shrink))
         return self._informers[-1]
 
     def _follow(self, informer: Informer[T], nodes_of: Callable[[T], Iterable[str]]) -> Callable[[str], list[T]]:
