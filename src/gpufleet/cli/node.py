@@ -7,9 +7,8 @@ import typer
 
 from gpufleet.api.errors import InputError
 from gpufleet.api.names import Allocator
-from gpufleet.cli.operator import Transport
 from gpufleet.cli.output import Context, Kubeconfig
-from gpufleet.cli.process_options import Level, Listen, LogLevel, WatchIdleSeconds
+from gpufleet.cli.process_options import Level, Listen, LogLevel, Transport, WatchIdleSeconds
 
 if TYPE_CHECKING:
     from gpufleet.pool.driver.run import ClientSettings

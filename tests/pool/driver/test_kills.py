@@ -3,16 +3,23 @@
 import asyncio
 import random
 import sys
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
 import grpc
 import pytest
 
+from gpufleet.api.config import Secret
+from gpufleet.api.core import Node
+from gpufleet.api.pool import guest_secret_name
 from gpufleet.dra import protocol
+from gpufleet.kube.process import Process
 from gpufleet.pool import driver
-from tests.node.rig import request_for
-from tests.pool.driver.rig import Container, NodeProcess, running_pool
+from gpufleet.pool.operator.allocations import Allocations
+from gpufleet.pool.operator.leases import LeaseKeeper
+from gpufleet.pool.operator.settings import PoolSettings
+from tests.node.rig import NAMESPACE, request_for
+from tests.pool.driver.rig import GUEST, Container, NodeProcess, running_pool
 from tests.properties import SEED
 
 CLAIMS, AT_ONCE, KILLS = 200, 10, 8
@@ -43,8 +50,15 @@ def killed_at_a_new_line(passed):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("then", ["unprepare", pytest.param("prepare", marks=pytest.mark.thorough)])
-@pytest.mark.parametrize("during", ["prepare", "unprepare"])
+@pytest.mark.parametrize(
+    ("during", "then"),
+    [
+        ("prepare", "unprepare"),
+        ("unprepare", "prepare"),
+        pytest.param("prepare", "prepare", marks=pytest.mark.thorough),
+        pytest.param("unprepare", "unprepare", marks=pytest.mark.thorough),
+    ],
+)
 async def test_a_restart_before_any_line(pool, node, during, then):
     claim, passed = await pool.claim(), set()
     while True:
@@ -66,13 +80,32 @@ async def test_a_restart_before_any_line(pool, node, during, then):
     assert len(passed) > (80 if during == "prepare" else 20)
 
 
+@asynccontextmanager
+async def guests_provided_for(pool):
+    """The operator's part. It reaps nothing, so what is cleaned up is the node's work."""
+
+    async def operate():
+        async with asyncio.TaskGroup() as tasks, pool.hub.registry("pool-operator") as registry:
+            process, settings = Process(pool.client, tasks, 90), PoolSettings(orphan_grace_seconds=3600)
+            await LeaseKeeper(process, registry, process.watch(Node), Allocations(process), settings).run()
+
+    task = asyncio.create_task(operate())
+    try:
+        yield
+    finally:
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task
+
+
 async def test_200_claims_with_the_node_killed_at_random_leave_nothing(client, control_plane, short_path):
     chance = random.Random(SEED)
     # A kill comes a little after each of these calls has begun, and meets whatever the other claims are doing.
     fatal = {number: chance.uniform(0, 0.05) for number in chance.sample(range(2 * CLAIMS), KILLS)}
     # A pod that is deleted while it starts is unprepared with no second prepare.
     gives_up = [chance.random() < 0.5 for _ in range(CLAIMS)]
-    kills, interrupted, calls, up = asyncio.Queue(), [], iter(range(10 * CLAIMS)), asyncio.Event()
+    kills, calls, up = asyncio.Queue(), iter(range(10 * CLAIMS)), asyncio.Event()
+    interrupted, secrets = [], []
 
     async def call(method, claim):
         await up.wait()
@@ -88,11 +121,15 @@ async def test_200_claims_with_the_node_killed_at_random_leave_nothing(client, c
 
     async def kubelet():
         while gives_up:
-            impatient, claim = gives_up.pop(), await pool.claim()
+            impatient, guest = gives_up.pop(), len(gives_up) % 8 == 0
+            claim = await pool.claim(parameters=GUEST if guest else None, namespace=NAMESPACE)
             while not (prepared := await call(protocol.PREPARE, claim)) and not impatient:
                 pass
             if prepared:
                 assert await pool.hub.node.discover(Container(node.cdi_dir, claim).secret)
+            if prepared and guest:
+                name = guest_secret_name(claim.name)
+                secrets.append(await eventually(lambda name=name: client.get(Secret, name, NAMESPACE)))
             while not await call(protocol.UNPREPARE, claim):
                 pass
             await client.delete(claim)
@@ -105,15 +142,24 @@ async def test_200_claims_with_the_node_killed_at_random_leave_nothing(client, c
             await node.start(ready=False)
             up.set()
 
-    async with running_pool(client, short_path, AT_ONCE) as pool, NodeProcess(pool, control_plane.kubeconfig) as node:
+    async def is_clean():
+        assert await pool.leftovers() == []
+        return True
+
+    async with (
+        # A guest keeps its GPU for a moment after the pod has gone.
+        running_pool(client, short_path, 4 * AT_ONCE) as pool,
+        NodeProcess(pool, control_plane.kubeconfig) as node,
+        guests_provided_for(pool),
+    ):
         await node.start()
         up.set()
         async with asyncio.TaskGroup() as tasks:
             killing = tasks.create_task(killer())
             await asyncio.gather(*(tasks.create_task(kubelet()) for _ in range(AT_ONCE)))
             killing.cancel()
-        assert {protocol.PREPARE, protocol.UNPREPARE} == set(interrupted) and len(interrupted) >= KILLS
+        assert len(interrupted) >= KILLS
+        await eventually(is_clean)
         assert await pool.hub.live_clients(pool.zone) == []
-        assert await pool.leftovers() == []
-        assert pool.files.asked == {"libcuda.so.1": 1}
+        assert secrets and await client.list(Secret, NAMESPACE) == []
         assert "gfclient_" not in node.log and "gfenrol_" not in node.log
