@@ -1,7 +1,6 @@
 """`gpufleet gate`."""
 
 import re
-from enum import StrEnum
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -10,18 +9,13 @@ import typer
 
 from gpufleet.api.errors import InputError
 from gpufleet.cli.output import Context, Kubeconfig
-from gpufleet.cli.process_options import Level, Listen, LogLevel, WatchIdleSeconds
+from gpufleet.cli.process_options import Level, Listen, LogLevel, Transport, WatchIdleSeconds
 
 commands = typer.Typer()
 
 _LUPINE_SERVER = "/opt/lupine/bin/lupine_driver_server"
 _Lupine = partial(typer.Option, rich_help_panel="Lupine")
 _Thunder = partial(typer.Option, rich_help_panel="Thunder")
-
-
-class Transport(StrEnum):
-    LUPINE = "lupine"
-    THUNDER = "thunder"
 
 
 @commands.command()

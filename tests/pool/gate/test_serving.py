@@ -12,7 +12,6 @@ from pathlib import Path
 import aiohttp
 import pytest
 
-from gpufleet.lab.lupine import server_command
 from gpufleet.lab.lupine.client import Refused
 from gpufleet.lab.pki import Authority
 from gpufleet.pool.registry import NoRoomError, claims_of
@@ -202,7 +201,7 @@ async def test_tls_is_renewed_without_a_restart_and_a_wrong_server_is_found_firs
     assert "a trial of the server failed" in await until_offered(hub, node)
     gate.kill()
 
-    await gate.start(*flags, server=server_command(on_host=True))
+    await gate.start(*flags)
     await until_offered(hub, node, 0, 1, 2, 3)
     lease = await hub.enrol("lease")
     assert lease.servers[0].endpoint == f"https://127.0.0.1:{gate.port}"
@@ -221,6 +220,11 @@ async def test_tls_is_renewed_without_a_restart_and_a_wrong_server_is_found_firs
     (await gate.connect(lease.auth_token, new.certificate)).close()
     with pytest.raises(ssl.SSLCertVerificationError):
         await gate.connect(lease.auth_token, old.certificate)
+
+    # The node moves to another zone only when its client has gone.
+    await label(node, zone="b")
+    assert "moving to another zone" in await until_offered(hub, node)
     assert connection.echo(b"untouched") == b"untouched"
     await revoke(hub, lease)
     await assert_closed(connection)
+    await until_offered(hub, node, 0, 1, 2, 3, zone="b")
