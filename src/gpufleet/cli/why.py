@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpufleet.api.errors import InputError
-from gpufleet.cli.dispatch import HubCa, TokenFile
-from gpufleet.cli.output import Context, Format, Kubeconfig, Output, printable, report
+from gpufleet.cli.dispatch import HubCa, TokenFile, _client
+from gpufleet.cli.output import Context, Format, Kubeconfig, Output, print_gaps, printable, report
 
 if TYPE_CHECKING:
     from gpufleet.insight.why.answer import Answer
@@ -65,46 +65,32 @@ def why(
 
     answer = asyncio.run(read())
     report(answer, output, lambda: print_answer(answer, datetime.now(UTC)))
-    for gap in answer.gaps:
-        print(f"gpufleet: left out: {printable(str(gap))}", file=sys.stderr)
+    print_gaps(answer.gaps)
 
 
 def _namespace_of(kubeconfig: Path | None, context: str | None) -> str:
-    from kubernetes.aio.config import ConfigException, list_kube_config_contexts
+    from kubernetes.aio.config.kube_config import KubeConfigLoader, KubeConfigMerger
 
-    try:
-        contexts, current = list_kube_config_contexts(str(kubeconfig or os.environ.get("KUBECONFIG", "")) or None)
-    except ConfigException:
-        return "default"  # in a pod there is no kubeconfig
-    chosen = next((each for each in contexts if each["name"] == context), current)
-    return str(chosen["context"].get("namespace") or "default")
+    named = str(kubeconfig or os.environ.get("KUBECONFIG", ""))
+    if not (named or context) and "KUBERNETES_SERVICE_HOST" in os.environ:
+        return "default"
+    loader = KubeConfigLoader(KubeConfigMerger(named or "~/.kube/config").config, context)
+    return str(loader.current_context["context"].get("namespace") or "default")
 
 
 def _hub_reader(url: str, token_file: Path | None, ca_file: Path | None) -> "AskHub":
-    import asyncio
-    from concurrent.futures import Future
-    from threading import Thread
+    from gpufleet.insight.sources import detached
 
-    from gpufleet.cli.dispatch import _client
-
-    async def ask(name: str) -> object:
+    def ask(name: str) -> object:
         client = _client(url, token_file, ca_file)
-        result: Future[object] = Future()
-        result.set_running_or_notify_cancel()
+        try:
+            return client.request(name)
+        except InputError as error:
+            if "has no request" in str(error):
+                return None
+            raise
 
-        def call() -> None:
-            try:
-                result.set_result(client.request(name))
-            except InputError:
-                result.set_result(None)
-            except Exception as error:
-                result.set_exception(error)
-
-        # Not of an executor, whose threads would keep the command from ending while the hub hangs.
-        Thread(target=call, daemon=True).start()
-        return await asyncio.wrap_future(result)
-
-    return ask
+    return lambda name: detached(lambda: ask(name))
 
 
 def print_answer(answer: "Answer", now: datetime) -> None:

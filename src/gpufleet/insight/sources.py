@@ -2,7 +2,9 @@
 
 import asyncio
 import builtins
-from collections.abc import Awaitable
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from enum import StrEnum
 from http import HTTPStatus
 from typing import TypeVar
@@ -15,6 +17,8 @@ from gpufleet.kube.client import ApiError, Client, Page, T, path_of, selectors
 R = TypeVar("R")
 
 DEADLINE_SECONDS = 60.0
+# Version 0 is served from the cache too, but makes the server ignore the limit.
+_CACHED = {"resourceVersion": "1", "resourceVersionMatch": "NotOlderThan"}
 
 
 class Cause(StrEnum):
@@ -36,9 +40,14 @@ class Gap(msgspec.Struct, frozen=True, order=True):
 
 
 class Sources:
-    """The reads of one answer. `deadline` is the seconds that each may take."""
+    """The reads of one answer. `deadline` is the seconds that each may take.
 
-    def __init__(self, client: Client, deadline: float = DEADLINE_SECONDS) -> None:
+    With `cached`, `first` reads the API server's cache, which may lag by a moment. Otherwise a selector that matches
+    little can make it scan all of a kind in etcd.
+    """
+
+    def __init__(self, client: Client, deadline: float = DEADLINE_SECONDS, *, cached: bool = False) -> None:
+        self._freshness = _CACHED if cached else {}
         self.client = client
         self._deadline = deadline
         self._gaps: dict[tuple[str, Cause], Gap] = {}
@@ -70,7 +79,7 @@ class Sources:
         self, cls: type[T], limit: int, namespace: str = "", *, labels: str = "", fields: str = ""
     ) -> tuple[builtins.list[T], bool] | None:
         """At most `limit` objects from one request, and whether there may be more. None is a gap."""
-        query = selectors(labels, fields) | {"limit": str(limit)}
+        query = selectors(labels, fields) | {"limit": str(limit)} | self._freshness
         body = await self.read(cls.KIND.plural, self.client.request("GET", path_of(cls.KIND, namespace), query))
         if isinstance(body, Gap):
             return None
@@ -98,3 +107,18 @@ def gap_for(source: str, error: FleetError) -> Gap:
     if status == HTTPStatus.NOT_FOUND:
         return Gap(source, Cause.NOT_INSTALLED, "not installed")
     return Gap(source, Cause.DOWN, str(error))
+
+
+async def detached(call: Callable[[], R]) -> R:
+    """On a thread that the process does not wait for, so that a source which hangs cannot delay its end."""
+    answer: Future[R] = Future()
+    answer.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            answer.set_result(call())
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return await asyncio.wrap_future(answer)

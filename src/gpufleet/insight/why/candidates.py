@@ -15,7 +15,10 @@ from gpufleet.insight.why.objects import NodeTerm, Pod, Requirement
 # Of any nodes, and again of those that are held or have an unwell GPU.
 SAMPLE = 8
 TROUBLED_SAMPLE = 4
+# Where a selector rules most of them out, more of those are tried.
+SELECTIVE_SAMPLE = 16
 MAX_TERMS = 4
+ANYWHERE = [("", "")]
 # A field selector cannot compare two numbers, so it names each summary of a node whose GPUs are all well.
 _UNWELL = ",".join(f"status.summary!={count}/{count}" for count in range(33))
 
@@ -52,10 +55,10 @@ def placements(pod: Pod) -> list[tuple[str, str]]:
     return [(label_selector(pod.spec.node_selector, term.match_expressions), fields(term)) for term in terms]
 
 
-async def troubled_nodes(sources: Sources) -> list[str]:
+async def troubled_nodes(sources: Sources, limit: int) -> list[str]:
     unwell, held = await asyncio.gather(
-        sources.first(GPUNode, TROUBLED_SAMPLE, fields=_UNWELL),
-        sources.first(NodeHold, TROUBLED_SAMPLE, fields="status.charged=true"),
+        sources.first(GPUNode, limit, fields=_UNWELL),
+        sources.first(NodeHold, limit, fields="status.charged=true"),
     )
     names = [
         *(each.name for each in (unwell[0] if unwell else ())),
@@ -72,14 +75,18 @@ async def find_candidates(sources: Sources, pod: Pod, driver: str) -> Candidates
     names = list(dict.fromkeys(node.name for page in selected if page for node in page[0]))
     if all(page and not page[1] for page in selected) and not wanted[MAX_TERMS:] and not names[SAMPLE:]:
         return Candidates(names, True)
+    selective = wanted != ANYWHERE
+    if selective and None in selected:
+        return Candidates([], False)
     # Most of a large cluster's nodes may have no GPU, so those that are known to have one come first.
-    troubled, (offering, complete) = await asyncio.gather(troubled_nodes(sources), _offering(sources, driver))
+    limit = SELECTIVE_SAMPLE if selective else TROUBLED_SAMPLE
+    troubled, (offering, complete) = await asyncio.gather(troubled_nodes(sources, limit), _offering(sources, driver))
     known = list(dict.fromkeys([*troubled, *offering]))
     allowed = await asyncio.gather(*(_allows(sources, wanted, name) for name in known))
     known = [name for name, allows in zip(known, allowed, strict=True) if allows]
-    if complete:
+    if complete and not known[2 * SAMPLE :] and not wanted[MAX_TERMS:]:
         return Candidates(known, True)
-    return Candidates(list(dict.fromkeys([*known, *names]))[: max(SAMPLE, len(known))], False)
+    return Candidates(list(dict.fromkeys([*known, *names]))[: 2 * SAMPLE], False)
 
 
 async def _offering(sources: Sources, driver: str) -> tuple[list[str], bool]:

@@ -52,7 +52,8 @@ async def read_demand(sources: Sources, pod: Pod) -> list[Want] | Finding:
         return []
     listed = await sources.first(DeviceClass, MAX_OBJECTS)
     if listed is None:
-        return unreadable("the DeviceClasses")
+        asked = [_asks(claim, each.exactly) for claim in claims for each in claim.spec.devices.requests if each.exactly]
+        return unreadable("the DeviceClasses").after(*asked[:1])
     classes = {each.name: each for each in listed[0]}
     wants = [_of_resource(pod, name, classes) for name in resources]
     for claim in claims:

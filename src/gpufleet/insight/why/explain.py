@@ -57,7 +57,7 @@ async def explain(
     and FleetError if there is no such thing, or if not even the subject can be read.
     """
     kind, name = parse_subject(subject, namespace)
-    sources = Sources(client, DEADLINE_SECONDS)
+    sources = Sources(client, DEADLINE_SECONDS, cached=True)
     if kind == "pod":
         found = await workloads.follow_named_pod(sources, *name.split("/"))
     elif kind == "node":

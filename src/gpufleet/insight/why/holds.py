@@ -38,7 +38,7 @@ def follow_hold(scene: Scene, hold: NodeHold, pod: str = "") -> Finding:
 def link_of(hold: NodeHold) -> Link:
     node = hold.spec.node
     what = {
-        Scope.CLOSE: f"{node} closed to new pods",
+        Scope.CLOSE: f"{node}, closed to new pods",
         Scope.DEVICES: f"{counted(len(hold.spec.devices), 'GPU')} of {node}",
         Scope.GPUS: f"all GPUs of {node}",
         Scope.NODE: f"all of {node}",

@@ -1,6 +1,6 @@
 """Broken links that are a node's own: its kubelet, gpufleet's pod on it, and any pod that does not come up. No I/O."""
 
-from gpufleet.api.names import NODE_PODS_SELECTOR
+from gpufleet.api.names import NODE_PODS_SELECTOR, Allocator
 from gpufleet.insight.why.answer import Link, Verdict
 from gpufleet.insight.why.finding import Command, Finding, condition_of, ends_at, kubectl, link
 from gpufleet.insight.why.objects import ContainerStatus, Pod
@@ -59,7 +59,9 @@ def silent(scene: Scene) -> Finding | None:
 
 def rival_allocator(scene: Scene) -> Finding | None:
     allocating = condition_of(scene.gpu_node.status.conditions, "Allocating") if scene.gpu_node else None
-    if not (scene.gpu_node and allocating) or allocating.status == "True" or allocating.reason == "NotNamed":
+    if not (scene.gpu_node and allocating) or allocating.status == "True":
+        return None
+    if scene.gpu_node.status.allocator in (Allocator.VENDOR, Allocator.POOL):
         return None
     here = link(scene.gpu_node, "hands out no GPU", allocating.last_transition_time, allocating.message)
     then = "gpufleet stands back, since two allocators would give one GPU to two pods. It resumes when that has ended."

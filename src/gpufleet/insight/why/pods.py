@@ -6,10 +6,10 @@ from datetime import timedelta
 from gpufleet.api.gpunode import GPU
 from gpufleet.api.lookup import EVICTED_REASON, HOLD_ANNOTATION
 from gpufleet.api.names import is_gpu_resource
+from gpufleet.api.nodehold import Priority
 from gpufleet.api.pool import POOL_DRIVER
 from gpufleet.insight.why import gpus, holds, machine
 from gpufleet.insight.why.answer import Link, Verdict
-from gpufleet.insight.why.demand import GPU_DRIVERS
 from gpufleet.insight.why.finding import (
     Finding,
     at,
@@ -36,24 +36,20 @@ def eviction_in(events: Sequence[Event]) -> Event | None:
 def follow_eviction(scene: Scene | None, key: str, event: Event) -> Finding:
     """`scene` is that of the hold's node, while there still is such a hold."""
     name = event.metadata.annotations.get(HOLD_ANNOTATION, "")
-    here = link(f"pod/{key}", "was evicted", event.time, event.message)
+    here = link(f"pod/{key}", "was evicted", event.time)
     then = "A controller, if the pod has one, makes a new pod. A bare pod stays gone."
     hold = scene.hold(name) if scene else None
     made = hold.metadata.creation_timestamp if hold else None
     if scene and hold and made and made <= event.time + _ROUNDING:
-        faults = [
-            gpus.follow_gpu(scene, gpu)
-            for gpu in scene.gpus
-            if hold.targets(gpu) and hold.metadata.owner_references and gpus.incidents_of(scene, gpu)
-        ]
-        lines = [line for each in faults if each for line in each.chain[0].evidence]
         held = holds.link_of(hold)
-        held.evidence += lines[:2]
-        now = holds.follow_hold(scene, hold).cause
-        return Finding(Verdict.ENDED, event.message, (here, held), then).noting(f"now {now}")
-    return Finding(
-        Verdict.ENDED, event.message, (here, link(f"nodehold/{name}", "has since been released", event.time)), then
-    )
+        if hold.spec.priority is Priority.REPAIR:
+            held.evidence += [
+                each.message for gpu in scene.gpus if hold.targets(gpu) for each in gpus.incidents_of(scene, gpu)
+            ][:2]
+        return Finding(Verdict.ENDED, event.message, (here, held), then).noting(
+            f"now {holds.follow_hold(scene, hold).cause}"
+        )
+    return Finding(Verdict.ENDED, event.message, (here, link(f"nodehold/{name}", "has since been released")), then)
 
 
 def follow_bound(scene: Scene, pod: Pod, claims: Sequence[Claim], events: Sequence[Event]) -> Finding:
@@ -62,14 +58,8 @@ def follow_bound(scene: Scene, pod: Pod, claims: Sequence[Claim], events: Sequen
     here = link(pod, f"is {phase} on {scene.name}", None if pod.deleting or pod.finished else since)
     if pod.finished:
         return _finished(scene, pod).after(here)
-    own = list(
-        {
-            gpu.pci: gpu
-            for claim in claims
-            for each in claim.devices
-            if (gpu := gpus.gpu_of(scene, each.driver, each.device))
-        }.values()
-    )
+    having = [gpus.gpu_of(scene, each.driver, each.device) for claim in claims for each in claim.devices]
+    own = [gpu for gpu in scene.gpus if gpu in having]
     if down := machine.not_ready(scene):
         return down.after(here)
     if pod.deleting:
@@ -84,7 +74,14 @@ def follow_bound(scene: Scene, pod: Pod, claims: Sequence[Claim], events: Sequen
         return found.after(here)
     notes = _app_faults(scene, pod, own)
     if pod.ready:
-        return ends_at(here, *_well(scene, pod, own, claims)).noting(*notes)
+        return ends_at(here, Verdict.FINE, _how_it_runs(scene, pod, own, claims)).noting(*notes)
+    return _unready(pod, events, notes)
+
+
+def _unready(pod: Pod, events: Sequence[Event], notes: Sequence[str]) -> Finding:
+    """Its GPUs are in service. `notes` are faults that may have hit it all the same."""
+    container = machine.troubled_container(pod)
+    waiting = container.state.waiting if container else None
     warning = next(
         (each.message for each in reversed(events) if each.type == "Warning" and each.reason != "FailedScheduling"), ""
     )
@@ -100,20 +97,20 @@ def follow_bound(scene: Scene, pod: Pod, claims: Sequence[Claim], events: Sequen
     return ends_at(here, verdict, cause, "The kubelet keeps trying.", machine.look_at(pod)).noting(*notes)
 
 
-def _well(scene: Scene, pod: Pod, own: Sequence[GPU], claims: Sequence[Claim]) -> tuple[Verdict, str]:
-    devices = [each for claim in claims for each in claim.devices if each.driver in GPU_DRIVERS]
-    pooled = [each for each in devices if each.driver == POOL_DRIVER]
-    limits = [name for each in pod.spec.containers for name in each.resources.limits if is_gpu_resource(name)]
+def _asks_for_gpus(pod: Pod) -> bool:
+    limits = (name for each in pod.spec.containers for name in each.resources.limits)
+    return bool(pod.spec.resource_claims) or any(map(is_gpu_resource, limits))
+
+
+def _how_it_runs(scene: Scene, pod: Pod, own: Sequence[GPU], claims: Sequence[Claim]) -> str:
+    pooled = [each for claim in claims for each in claim.devices if each.driver == POOL_DRIVER]
     if own:
-        return (
-            Verdict.FINE,
-            f"it runs on healthy GPUs: {some([f'{scene.name}/{scene.gpus.index(gpu)}' for gpu in own], 8)}",
-        )
+        return f"it runs on healthy GPUs: {some([scene.subject(gpu).removeprefix('gpu/') for gpu in own], 8)}"
     if pooled:
-        return Verdict.FINE, f"it runs with {counted(len(pooled), 'GPU')} of pool {pooled[0].pool}"
-    if devices or limits or (pod.spec.resource_claims and not claims):
-        return Verdict.FINE, "it runs and is ready, though gpufleet cannot tell how its GPUs are"
-    return Verdict.FINE, "it runs, and asks for no GPU"
+        return f"it runs with {counted(len(pooled), 'GPU')} of pool {pooled[0].pool}"
+    if claims or _asks_for_gpus(pod):
+        return "it runs and is ready, though gpufleet cannot tell how its devices are"
+    return "it runs, and asks for no GPU"
 
 
 def threat_to(scene: Scene, pod: Pod, own: Sequence[GPU]) -> Finding | None:
@@ -135,12 +132,7 @@ def threat_to(scene: Scene, pod: Pod, own: Sequence[GPU]) -> Finding | None:
 def _app_faults(scene: Scene, pod: Pod, own: Sequence[GPU]) -> list[str]:
     """Faults since the pod started that may have ended its processes. With no `own`, those of the whole node."""
     start, status = pod.status.start_time, scene.gpu_node.status if scene.gpu_node else None
-    asks = (
-        own
-        or pod.spec.resource_claims
-        or any(is_gpu_resource(name) for each in pod.spec.containers for name in each.resources.limits)
-    )
-    if not (start and status and asks):
+    if not (start and status and (own or _asks_for_gpus(pod))):
         return []
     ends = [each.state.terminated.finished_at for each in pod.containers if pod.finished and each.state.terminated]
     end = max(filter(None, ends), default=None)

@@ -13,7 +13,7 @@ from gpufleet.api.pool import POOL_DRIVER, SUPPLY_ANNOTATION, TYPE_ATTRIBUTE, TY
 from gpufleet.insight.sources import Sources
 from gpufleet.insight.why import gpus, pods
 from gpufleet.insight.why.answer import Link, Verdict
-from gpufleet.insight.why.candidates import MAX_TERMS, label_selector, placements, troubled_nodes
+from gpufleet.insight.why.candidates import MAX_TERMS, TROUBLED_SAMPLE, label_selector, placements, troubled_nodes
 from gpufleet.insight.why.demand import Want
 from gpufleet.insight.why.finding import Finding, counted, ends_at, kubectl, link, some, unreadable
 from gpufleet.insight.why.objects import Claim, Pod, PoolSlice
@@ -92,7 +92,7 @@ async def _is_in_reach(sources: Sources, pod: Pod, pool: Pool) -> bool:
 
 async def _too_few(sources: Sources, pool: Pool, count: int) -> Finding:
     supply = pool.supply
-    for name in await troubled_nodes(sources) if supply.withheld else ():
+    for name in await troubled_nodes(sources, TROUBLED_SAMPLE) if supply.withheld else ():
         scene = await read_scene(sources, name)
         serves = (
             scene.gpu_node

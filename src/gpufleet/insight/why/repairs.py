@@ -26,20 +26,26 @@ def follow_fault(scene: Scene, gpu: GPU, fault: Link, need: Action | None) -> Fi
             then = "It opens one only for the taints that the plan lists."
         verdict = Verdict.WAITING if need else Verdict.BLOCKED
         return ends_at(here, verdict, f"{scene.title(gpu)} is faulty, and has no repair yet", then).after(fault)
-    by_hand = {Action.REBOOT: "reboot the node", Action.REPLACE: "replace the card"}.get(need or Action.RESET)
+    return _by_hand(scene, gpu, fault, need)
+
+
+def _by_hand(scene: Scene, gpu: GPU, fault: Link, need: Action | None) -> Finding:
+    harsher = {Action.REBOOT: "reboot the node", Action.REPLACE: "replace the card"}.get(need or Action.RESET)
     cause = f"{scene.title(gpu)} is faulty, and no GPURecoveryPlan selects it"
-    found = ends_at(
-        fault, Verdict.BLOCKED, cause, f"Nothing repairs it. Apply a plan, or {by_hand or 'reset it'} by hand."
-    )
-    held = next((each for each in scene.holds if each.targets(gpu)), None)
-    if held:
+    then = f"Nothing repairs it. Apply a plan, or {harsher or 'reset it'} by hand."
+    found = ends_at(fault, Verdict.BLOCKED, cause, then)
+    check = "after the reset, check it and put it back"
+    if held := next((each for each in scene.holds if each.targets(gpu)), None):
         found = found.noting(holds.follow_hold(scene, held).cause)
-    elif by_hand:
+        ready = held.ready and policy.is_manual(held) and not harsher
+        return found.offering(gpufleet(check, "release", held.name, "--check")) if ready else found
+    if stop := policy.halt_in(scene):
+        return found.noting(f"a hold would not start: {stop.message}")
+    if harsher:
         return found.offering(gpufleet("drain the node first", "hold", scene.name, "--scope", "node", "--wait"))
-    else:
-        found = found.offering(gpufleet("free the GPU for a reset", "hold", scene.name, gpu.pci, "--wait"))
-    name = held.name if held else scene.name
-    return found.offering(gpufleet("afterwards, check it and put it back", "release", name, "--check"))
+    found = found.offering(gpufleet("free the GPU for a reset", "hold", scene.name, gpu.pci, "--wait"))
+    # By the node's name, it would release other people's holds too.
+    return found if scene.holds else found.offering(gpufleet(check, "release", scene.name, "--check"))
 
 
 def _follow_repair(scene: Scene, gpu: GPU, repair: GPURepair) -> Finding:

@@ -63,12 +63,13 @@ class Supply:
             f"{self.in_use} in use by {some(self.users, 3)}" if self.in_use else "",
             f"{len(self.out)} out of service" if self.out else "",
             "the node is closed" if self.closed else "",
+            f"behind the taint {self.foreign_taints[0].key}" if self.foreign_taints else "",
         ]
         return f"{self.scene.name} has {counted(self.total, 'such GPU')}: {', '.join(filter(None, parts))}"
 
 
 def supply_of(scene: Scene, pod: Pod, want: Want) -> Supply:
-    supply = Supply(scene, want)
+    supply = Supply(scene, want, closed=not scene.node and bool(scene.closing_holds))
     for taint in scene.node.spec.taints if scene.node else ():
         as_device = Taint(taint.key, taint.effect, taint.value)
         if taint.effect != "PreferNoSchedule" and not any(each.tolerates(as_device) for each in pod.spec.tolerations):
@@ -146,9 +147,12 @@ def _awaiting_vendor(scene: Scene, want: Want) -> list[GPU]:
     """GPUs that the vendor's plugin or driver should offer, and does not."""
     if not scene.gpu_node or any(each.spec.driver == want.driver for each in scene.slices):
         return []
-    if want.selection is not None and not (want.resource or scene.gpu_node.status.allocator == Allocator.VENDOR):
-        return []
-    if scene.gpu_node.status.allocator == Allocator.POOL or (want.driver == DRIVER and not want.resource):
+    allocator = scene.gpu_node.status.allocator
+    by_plugin = bool(want.resource) and (
+        want.selection is None or bool(scene.node and want.resource in scene.node.status.capacity)
+    )
+    by_vendor = allocator == Allocator.VENDOR and (want.resource or want.driver != DRIVER)
+    if allocator == Allocator.POOL or not (by_plugin or by_vendor):
         return []
     domain = want.resource.partition("/")[0] or want.driver
     vendor = next((name for suffix, name in _VENDOR_NAMES.items() if domain.endswith(suffix)), "")

@@ -76,9 +76,8 @@ async def _gone(sources: Sources, namespace: str, name: str) -> Finding:
     eviction = pods.eviction_in(events)
     if eviction and eviction.involved_object.uid == events[-1].involved_object.uid:
         return await _evicted(sources, key, eviction)
-    if (owner := request_of(name)).startswith("sr-") and isinstance(
-        batch := await sources.get(WorkloadRequest, owner), WorkloadRequest
-    ):
+    batch = await sources.get(WorkloadRequest, request_of(name)) if request_of(name).startswith("sr-") else None
+    if isinstance(batch, WorkloadRequest):
         return dispatch.follow_batch(batch, name).after(link(f"pod/{key}", "does not exist"))
     if events:
         last = (f"{each.reason}: {each.message}" for each in events[-3:])
@@ -95,9 +94,7 @@ async def follow_request(sources: Sources, name: str, ask_hub: dispatch.AskHub |
     if isinstance(found, Finding):
         return found
     request, batches = found
-    if request and (
-        request.state not in ("Placed", "Starting") or not any(not each.status.finished_at for each in batches)
-    ):
+    if request and (request.state not in ("Placed", "Starting") or all(each.status.finished_at for each in batches)):
         return dispatch.follow_hub(request)
     # Of those that are still here, one that does not run yet.
     batch = max(
