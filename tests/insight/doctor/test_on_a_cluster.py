@@ -17,8 +17,8 @@ from gpufleet.kube.client import Client
 from gpufleet.lab import programs
 from gpufleet.lab.control_plane import ControlPlane
 from tests.holds import objects
-from tests.holds.rig import MERGE, NAMESPACE, install_chart
-from tests.support import CHART, eventually, gpufleet, kubectl
+from tests.holds.rig import MERGE, NAMESPACE, helm, install_chart
+from tests.support import CHART, ROOT, eventually, gpufleet, kubectl
 
 pytestmark = pytest.mark.cluster
 
@@ -125,5 +125,10 @@ async def after_the_install(plane, client):
 
     for check in ("crds", "pod security"):
         kubectl(plane.kubeconfig, *found[check].fix.replace("charts/gpufleet", str(CHART)).split()[1:])
-    install_chart(plane, "operator.allowDisruption=true")
+    examples = [f"--values={ROOT}/examples/{part}/values.yaml" for part in ("agent", "pool-gate")]
+    site = {"slurm": {"namespaces": ["default"], "config": {"InterlinkURL": "https://site.example"}}}
+    values = ["--set=operator.allowDisruption=true", f"--set-json=offload.sites={json.dumps(site)}"]
+    helm(plane, "upgrade", "gpufleet", CHART, "--reuse-values", *examples, *values)
     await blockers()
+    fine = at(await examine(client, NAMESPACE, SHIPPED), "ok")
+    assert {f"rights of gpufleet-{part}" for part in ("agent", "gate", "offload-slurm")} < set(fine)

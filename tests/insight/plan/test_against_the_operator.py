@@ -176,7 +176,13 @@ async def test_a_driver_upgrade_evicts_and_writes_what_the_plan_printed(rig, reg
     assert (await rig.until_stack("Validated")).observed_generation == 1
     assert await made_by_stacks(rig) == before
 
+    rig.actors.lingering.add(users[0].name)
     await apply(rig, change)
+    await eventually(lambda: rig.actors.pods.get(users[0].key).deleting)
+    midway = await plan(rig, change)
+    assert msgspec.to_builtins(midway.disruptions) == printed["disruptions"]
+    assert pods_of(midway.evictions) == keys(*users[1:])
+    rig.actors.lingering.clear()
     await rig.until_stack("Validated")
     assert evicted(rig) == sorted(each["pod"] for each in printed["evictions"]) == keys(*users)
     assert all([await rig.client.get(Pod, each.name, "default") for each in bystanders])
@@ -353,6 +359,16 @@ async def test_what_the_api_server_or_the_operator_would_refuse_is_refused(rig):
         with pytest.raises(InputError, match=f"change.yaml: .*{cause}"):
             await plan(rig, change)
     assert (await rig.client.get(NodeHold, held.name)).spec.node == "n1"
+
+
+async def test_jobs_that_a_stack_awaits_without_a_limit_are_not_evicted(rig, registry):
+    await rig.gpu_nodes(1)
+    job, other = await rig.pod("n1", limits=GPU, labels={"kind": "job"}), await rig.pod("n1", limits=GPU)
+    for seconds, expected in ((0, [other]), (60, [job, other])):
+        upgrade = {"waitForJobs": {"podSelector": "kind=job", "timeoutSeconds": seconds}}
+        made = await plan(rig, stack(registry.address, NEW, upgrade=upgrade))
+        assert pods_of(made.evictions) == keys(*expected)
+        assert any(job.key in each.note for each in made.disruptions[0].notes)
 
 
 async def test_a_missing_image_stops_a_rollout_and_a_silent_registry_is_a_gap(rig, registry):

@@ -28,6 +28,10 @@ class _Namespace(Object, kw_only=True):
     KIND = Kind("v1", "Namespace", "namespaces")
 
 
+class _Account(Object, kw_only=True):
+    KIND = Kind("v1", "ServiceAccount", "serviceaccounts")
+
+
 async def examine(client: Client, namespace: str, crds: Sequence[Manifest]) -> Checkup:
     """`namespace` is where gpufleet would be installed, if it is not. `crds` are this version's."""
     version, sources = await server_version(client), Sources(client)
@@ -45,10 +49,8 @@ async def examine(client: Client, namespace: str, crds: Sequence[Manifest]) -> C
     findings += await _check_namespace(sources, namespace, bool(daemon and daemon.status.number_ready))
     findings += await _check_crds(sources, crds, installed, operator)
     findings += await rights.check_user(sources, namespace, installed)
-    if daemon:
-        findings.append(await rights.check_account(sources, namespace, "gpufleet-node", rights.of_node()))
+    findings += await _check_accounts(sources, namespace) if installed else ()
     if operator:
-        findings.append(await rights.check_account(sources, namespace, operator.name, rights.of_operator(namespace)))
         policy = await sources.get(FleetPolicy, POLICY_NAME)
         if isinstance(policy, FleetPolicy) and policy.spec.mode is Mode.ENFORCE:
             findings.append(await rights.check_disruption(sources, namespace))
@@ -90,6 +92,17 @@ def _check_parts(
         level, fix = Level.WARNING if ready else Level.BLOCKER, f"{look} daemonset,pods -l {NODE_PODS_SELECTOR}"
         findings.append(Finding("node pods", level, f"{ready} of {wanted} are ready", fix))
     return findings
+
+
+async def _check_accounts(sources: Sources, namespace: str) -> list[Finding]:
+    accounts = await sources.list(_Account, namespace, labels="app.kubernetes.io/name=gpufleet")
+    if accounts is None:
+        return [unread("rights of gpufleet", "its accounts")]
+    return [
+        await rights.check_account(sources, namespace, each.name, needed)
+        for each in accounts
+        if (needed := rights.of_account(each.metadata.labels.get("app.kubernetes.io/component", ""), namespace))
+    ]
 
 
 async def _check_namespace(sources: Sources, name: str, pods_run: bool) -> list[Finding]:

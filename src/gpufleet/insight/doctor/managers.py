@@ -92,6 +92,8 @@ def managers_of(scene: Scene) -> list[Manager]:
         label = member_label(stack.vendor)
         members = sorted(node.name for node in scene.nodes if node.metadata.labels.get(label) == stack.name)
         managers.append(Manager(OPERATOR, f"GPUStack {stack.name} of gpufleet", members))
+    if pooled := sorted(name for name, each in scene.gpu_nodes.items() if each.status.allocator == Allocator.POOL):
+        managers.append(Manager("pool", "gpufleet's gate", pooled))
     if scene.thunder_servers:
         managers.append(Manager(OPERATOR, "Thunder Compute's daemon", sorted(scene.thunder_servers)))
     return managers + [Manager(*key, sorted(nodes)) for key, nodes in sorted(scene.allocators.items())]

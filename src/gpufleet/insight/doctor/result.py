@@ -40,7 +40,7 @@ class NodeGroup(_Part):
 
 
 class Manager(_Part):
-    # operator, device plugin or DRA driver.
+    # operator, pool, device plugin or DRA driver.
     role: str
     name: str
     nodes: list[str]

@@ -37,8 +37,8 @@ def to_install(namespace: str) -> list[Right]:
     ]
 
 
-def of_operator(namespace: str) -> list[Right]:
-    read = "fleetpolicies gpunodes nodeholds gpurecoveryplans gpurepairs gpustacks gpufirmwareupdates"
+def _of_operator(namespace: str) -> list[Right]:
+    read = "fleetpolicies gpunodes gpuleases nodeholds gpurecoveryplans gpurepairs gpustacks gpufirmwareupdates"
     written = "fleetpolicies nodeholds gpurecoveryplans gpurepairs gpustacks gpufirmwareupdates"
     return [
         *_rights("list watch", "nodes pods resourceclaims.resource.k8s.io resourceslices.resource.k8s.io"),
@@ -58,14 +58,26 @@ def to_disrupt(namespace: str) -> list[Right]:
     ]
 
 
-def of_node() -> list[Right]:
-    return [
-        *_rights("list watch", "nodes nodeholds.gpufleet.dev"),
-        *_rights("list watch create", "gpunodes.gpufleet.dev resourceslices.resource.k8s.io"),
-        *_rights("patch delete", "resourceslices.resource.k8s.io"),
-        Right("update", "gpunodes.gpufleet.dev/status"),
-        Right("get", "resourceclaims.resource.k8s.io"),
-    ]
+def of_account(component: str, namespace: str) -> list[Right]:
+    """What that part needs, whatever the chart's values."""
+    watched = "nodes gpunodes.gpufleet.dev nodeholds.gpufleet.dev"
+    return {
+        "operator": _of_operator(namespace),
+        "node": [
+            *_rights("list watch", watched),
+            *_rights("list watch create patch delete", "resourceslices.resource.k8s.io"),
+            Right("create", "gpunodes.gpufleet.dev"),
+            Right("update", "gpunodes.gpufleet.dev/status"),
+            Right("get", "resourceclaims.resource.k8s.io"),
+        ],
+        "gate": _rights("list watch", watched),
+        "offload": [*_rights("list watch delete", "pods"), Right("patch", "pods/status")],
+        "agent": [
+            *_rights("list watch", f"{watched} pods"),
+            *_rights("list watch create patch delete", "workloadrequests.gpufleet.dev"),
+            Right("update", "workloadrequests.gpufleet.dev/status"),
+        ],
+    }.get(component, [])
 
 
 async def check_user(sources: Sources, namespace: str, installed: bool | None) -> list[Finding]:
