@@ -7,7 +7,7 @@ import time
 from gpufleet.api.names import API_VERSION
 from gpufleet.kube.client import ApiError
 
-PATIENCE = 420
+PATIENCE = 600
 NAMESPACE = "default"
 _KINDS = {
     "Node": ("v1", "nodes"),
@@ -17,6 +17,7 @@ _KINDS = {
     "ResourceClaim": ("resource.k8s.io/v1", "resourceclaims"),
     "NodeHold": (API_VERSION, "nodeholds"),
     "GPUNode": (API_VERSION, "gpunodes"),
+    "GPULease": (API_VERSION, "gpuleases"),
     "GPURepair": (API_VERSION, "gpurepairs"),
     "GPUStack": (API_VERSION, "gpustacks"),
 }

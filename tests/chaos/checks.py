@@ -1,6 +1,7 @@
 """What must be true all through a run. Each check is a pure function from the evidence to its violations."""
 
 from collections import Counter, defaultdict
+from itertools import product
 
 from gpufleet.api.names import HELD_TAINT, device_name
 from tests.chaos.api import NAMESPACE
@@ -44,7 +45,7 @@ def no_action_twice(evidence):
         surplus = done - evidence.called_for[node]
         # Each boot loads whichever driver the node has by then.
         loads = {action: count for action, count in surplus.items() if action.startswith("load")}
-        if sum(loads.values()) <= done["reboot"]:
+        if sum(loads.values()) <= evidence.called_for[node]["reboot"]:
             surplus -= loads
         yield from (
             f"{node} did `{action}` {count} more often than was called for" for action, count in surplus.items()
@@ -94,7 +95,9 @@ def no_pod_disturbed(evidence):
             if status["restartCount"] or len(containers[change.uid]) > 1:
                 yield f"the container of pod {change.name} was restarted"
     starts = Counter(pod for pod, _ in {beat[:2] for beats in evidence.beats.values() for beat in beats})
-    yield from (f"the container of pod {pod} was restarted" for pod, count in starts.items() if count > 1)
+    for pod, count in starts.items():
+        if count > 1 + evidence.gates_killed[pod]:
+            yield f"pod {pod} lost its GPU while it ran"
 
 
 CHECKS = (one_owner, budget_holds, no_action_twice, no_job_twice, no_pod_disturbed)
@@ -109,7 +112,7 @@ def evictions(evidence):
 
 
 def lack_of_progress(evidence):
-    """The kinds of work that never got done. A run in which nothing happens would pass every other check."""
+    """The kinds of work that have yet to happen. A run in which nothing does would pass every other check."""
     done = _done(evidence)
     last_states = [job.state for job in evidence.slurm_jobs.values()]
     owners = defaultdict(set)
@@ -117,16 +120,25 @@ def lack_of_progress(evidence):
         for beat in beats:
             owners[node, beat.pci].add(beat.pod)
     kinds = {
-        "a GPU went from one pod to the next": any(len(pods) > 1 for pods in owners.values()),
+        "on every node a GPU went from one pod to the next": {
+            node for (node, _), pods in owners.items() if len(pods) > 1
+        }
+        == done.keys(),
         "a pod was evicted": evictions(evidence),
         "a GPU was repaired": any(each.startswith(("reset", "reboot")) for it in done.values() for each in it),
         "every node had two drivers": all(sum(each.startswith("load") for each in it) > 1 for it in done.values()),
-        "the hardware did all that was called for": not any(evidence.called_for[node] - done[node] for node in done),
         "a Slurm job ran to its end": "COMPLETED" in last_states,
         "a Slurm job was cancelled": "CANCELLED" in last_states,
-        "every Slurm job was seen": len(last_states) == max(evidence.slurm_jobs, default=0),
     }
     return [kind for kind, happened in kinds.items() if not happened]
+
+
+def gaps(evidence):
+    """Once all work has ended: what the records should have, and lack."""
+    for node, done in _done(evidence).items():
+        yield from (f"{node} never did `{action}`" for action in evidence.called_for[node] - done)
+    numbers = range(1, max(evidence.slurm_jobs, default=0))
+    yield from (f"Slurm job {number} was never seen" for number in numbers if number not in evidence.slurm_jobs)
 
 
 def _done(evidence):
@@ -148,11 +160,13 @@ def _takes_gpus(hold):
 def _with_evictions(evidence, *more_kinds):
     """Each change and the objects after it. For a pod's eviction, also the UIDs of the holds that call for it."""
     gpus, evicted = defaultdict(set), set()
-    for change, objects in evidence.replay("Pod", "ResourceClaim", "NodeHold", *more_kinds):
+    for change, objects in evidence.replay("Pod", "ResourceClaim", "GPULease", "NodeHold", *more_kinds):
         item, reasons = change.object, None
         for user in dig(item, "status.reservedFor", ()):
             results = dig(item, "status.allocation.devices.results", ())
             gpus[user["uid"]] |= {(each["pool"], each["device"]) for each in results}
+        for user, server in product(dig(item, "spec.consumers", ()), dig(item, "spec.servers", ())):
+            gpus[user["uid"]] |= {(server["node"], device_name(evidence.addresses[each])) for each in server["gpus"]}
         conditions = dig(item, "status.conditions", ()) if _is_users_pod(change) else ()
         if change.uid not in evicted and any(each.get("reason") == "EvictionByEvictionAPI" for each in conditions):
             evicted.add(change.uid)

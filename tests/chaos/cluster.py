@@ -20,10 +20,10 @@ BUDGET = 1
 DRIVERS = ("570.86.15", "580.65.06")
 STACK = "nvidia"
 OPTIONS = LabOptions(
-    nodes=2,
+    nodes=1,
     gpus=("h100",) * 2,
     simulated=False,
-    addons=("slurm",),
+    addons=("slurm", "pool"),
     values={
         "policy": {"maxUnavailable": BUDGET},
         "node": {"pollSeconds": 2},
@@ -52,12 +52,16 @@ def furnish(lab):
         operands.push_operands(lab)
         for each in work:
             each.result()
-    for node in lab.options.node_names:
-        remove_host_driver(lab.machine(node))
+    for machine in machines_with_gpus(lab).values():
+        remove_host_driver(machine)
     # Faults come on purpose, and must not halt the rollout.
     stack = operands.stack(lab, DRIVERS[0], STACK, upgrade={"canary": 0, "maxParallel": "100%", "maxFailures": "100%"})
     items = {"apiVersion": "v1", "kind": "List", "items": [stack, PLAN, *pods.CLAIM_TEMPLATES]}
     kubectl(lab.kubeconfig, "create", "--validate=false", "-f-", input=json.dumps(items))
+
+
+def machines_with_gpus(lab):
+    return {node: machine for node in lab.options.node_names if (machine := lab.machine(node)).cards}
 
 
 def _shorten_back_off(lab, node):
@@ -74,7 +78,9 @@ class Cluster:
         self.lab, self.api = lab, Api(client)
         self.evidence = Evidence(BUDGET)
         self.history = History(self.api, self.evidence.changes)
-        self.machines = {node: machine for node in lab.options.node_names if (machine := lab.machine(node)).cards}
+        self.machines = machines_with_gpus(lab)
+        self.serving_node = OPTIONS.serving_node
+        self.evidence.addresses = {card.uuid: card.pci for each in self.machines.values() for card in each.cards}
 
     @classmethod
     @asynccontextmanager
@@ -86,6 +92,7 @@ class Cluster:
                 await until("the stack", cluster.stack_is_current)
                 for node, machine in cluster.machines.items():
                     cluster.evidence.called_for[node] = Counter(machine.actions())
+                    lab.node_path(node, f"{pods.BEATS}/log").unlink(missing_ok=True)
                 yield cluster
 
     def stack_is_current(self, generation=0):
@@ -99,6 +106,10 @@ class Cluster:
         """None once it is on its way out."""
         found = self.history.get("Pod", pod)
         return None if not found or "deletionTimestamp" in found["metadata"] else dig(found, "status.phase")
+
+    def pooled_pod(self, name):
+        self.evidence.gates_killed[name] = 0
+        return pods.on_the_pool(name, self.lab, self.serving_node)
 
     async def create(self, item):
         kind, name, seen = item["kind"], item["metadata"]["name"], len(self.evidence.changes)

@@ -1,23 +1,31 @@
 """Reads evidence from the hardware, the nodes' disks, Slurm and the API server."""
 
 import json
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 from gpufleet.api.names import GROUP
+from gpufleet.api.pool import POOL_DRIVER
 from tests.chaos import pods
 from tests.chaos.evidence import Beat, Remains, SlurmJob
 from tests.support import kubectl
 
-_LEFT_BY_WORK = "nodes,nodeholds,gpurepairs,jobs,pods,resourceclaims,resourceslices,devicetaintrules"
+_LEFT_BY_WORK = "nodes,nodeholds,gpuleases,gpurepairs,jobs,pods,resourceclaims,resourceslices,devicetaintrules"
 
 
 def gather(cluster):
     """Brings the evidence up to date. Slurm forgets a job five minutes after its end, so call it more often."""
-    evidence, lab = cluster.evidence, cluster.lab
-    for node, machine in cluster.machines.items():
-        evidence.beats[node] = _beats(lab.node_path(node, f"{pods.BEATS}/log"), machine.cards)
-        evidence.actions[node] = machine.actions()
-    evidence.slurm_jobs |= slurm_jobs(lab, "--states=all")
+    evidence = cluster.evidence
+    evidence.beats = beats(cluster)
+    evidence.actions = {node: machine.actions() for node, machine in cluster.machines.items()}
+    evidence.slurm_jobs |= slurm_jobs(cluster.lab, "--states=all")
+
+
+def beats(cluster):
+    return {
+        node: _beats(cluster.lab.node_path(node, pods.BEATS) / "log", it.cards) for node, it in cluster.machines.items()
+    }
 
 
 def _beats(log, cards):
@@ -40,8 +48,16 @@ def remains(lab, kinds=_LEFT_BY_WORK):
     for node in lab.options.node_names:
         files += lab.node_path(node, "/run/cdi").glob(f"*{GROUP}-claim-*")
         files += lab.node_path(node, "/var/lib/gpufleet/claims").glob("*")
+        files += lab.node_path(node, f"/var/lib/kubelet/plugins/{POOL_DRIVER}/claims").glob("*")
     objects = json.loads(kubectl(lab.kubeconfig, "get", kinds, "--all-namespaces", "-ojson").stdout)["items"]
-    return Remains(objects, [str(each.relative_to(lab.directory)) for each in files], slurm_jobs(lab))
+    return Remains(objects, [str(each.relative_to(lab.directory)) for each in files], slurm_jobs(lab), _tokens(lab))
+
+
+def _tokens(lab):
+    """From the hub's database, since its API does not list a token that was never redeemed."""
+    with closing(sqlite3.connect(f"file:{lab.directory}/hub/hub.db?mode=ro", uri=True, timeout=60)) as database:
+        rows = database.execute("SELECT id FROM pool_enrolments WHERE role = 'client' AND revoked IS NULL")
+        return [token for (token,) in rows]
 
 
 def every_kind(lab):

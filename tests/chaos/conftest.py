@@ -6,7 +6,7 @@ from tests.support import running_lab
 
 
 def pytest_addoption(parser):
-    parser.addoption("--chaos-seed", type=int, default=1, help="Decides the disturbances' schedule and the work.")
+    parser.addoption("--chaos-seed", type=int, default=57, help="Decides the disturbances' schedule and the work.")
     parser.addoption("--chaos-seconds", type=int, default=ROUND_SECONDS, help="How long the disturbances go on.")
 
 

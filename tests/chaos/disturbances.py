@@ -6,6 +6,7 @@ import signal
 import subprocess
 import time
 from collections import defaultdict
+from datetime import UTC, datetime
 from pathlib import Path
 
 from gpufleet.cli.operator import LEASE
@@ -15,19 +16,25 @@ from tests.chaos.api import PATIENCE, until
 from tests.chaos.evidence import dig
 
 # A disturbance waits a moment for one of these to change, so that it hits its target in the middle of a step.
-_CUES = {"operator": ("NodeHold", "Job", "GPURepair"), "node": ("ResourceClaim", "NodeHold")}
+_CUES = {
+    "operator": ("NodeHold", "Job", "GPURepair"),
+    "node": ("ResourceClaim", "NodeHold", "GPULease"),
+    "gate": ("GPULease", "NodeHold"),
+    "hub": ("GPULease",),
+}
 _CUE_SECONDS = 2
 # Run in a pod's network. Only connections that have spoken since hear the API server, so requests work and the
-# watches that were open fall silent. TCP delivers what they missed once the table has gone.
+# watches that were open fall silent. TCP delivers what they missed once the table has gone. The priorities
+# lie outside kube-proxy's translation, for a pod in its node's network.
 _STALL = """
 table ip stall {
     set spoken { type inet_service; flags dynamic; }
     chain sent {
-        type filter hook output priority 0;
+        type filter hook output priority -300;
         ip daddr 10.96.0.1 tcp flags & (syn | psh) != 0 add @spoken { tcp sport }
     }
     chain received {
-        type filter hook input priority 0;
+        type filter hook input priority 200;
         ip saddr 10.96.0.1 tcp dport != @spoken counter drop
     }
 }
@@ -39,6 +46,7 @@ class Disturber:
         self.packets_held = 0
         self.has_stalled = asyncio.Event()
         self._lab, self._history, self._api = cluster.lab, cluster.history, cluster.api
+        self._evidence = cluster.evidence
         self._turns = defaultdict(asyncio.Lock)
 
     async def do(self, step):
@@ -54,6 +62,11 @@ class Disturber:
     def _leader(self):
         return dig(self._history.get("Lease", LEASE), "spec.holderIdentity")
 
+    def _pods_that_have_ended(self):
+        """One that was deleted by force runs on, and has its lease until it stops."""
+        deleted = {each.name for each in self._evidence.changes if each.kind == "Pod" and each.deleted}
+        return deleted - {pod["name"] for it in self._history.all("GPULease") for pod in dig(it, "spec.consumers", ())}
+
     async def _find(self, what, matches, chosen=lambda process: True):
         deadline = time.monotonic() + PATIENCE
         while not (found := list(filter(chosen, await asyncio.to_thread(processes.find, self._lab, matches)))):
@@ -68,9 +81,23 @@ class Disturber:
         while True:
             found = await self._find(step.target, processes.runs("gpufleet", step.target), chosen)
             process = found[step.choice % len(found)]
+            if step.verb == "pause":
+                await self._until_it_renews(process)
             await self._history.next_change(_CUES.get(step.target, ("Pod",)), _CUE_SECONDS)
             if chosen(process) and not process.ended:
                 return process
+
+    async def _until_it_renews(self, process):
+        """A process that was just started again has its name in the Lease before it leads."""
+        since = datetime.now(UTC)
+
+        def renewed():
+            lease = self._history.get("Lease", LEASE)["spec"]
+            return datetime.fromisoformat(lease["renewTime"]) > since or process.ended
+
+        for _ in range(2):  # by the second write it has seen the answer to its first
+            await until("the Lease to be renewed", renewed)
+            since = datetime.now(UTC)
 
     async def _kill(self, process, step):
         """A kubelet starts a pod's process again. For any other, this does."""
@@ -78,6 +105,8 @@ class Disturber:
         if not in_a_pod:
             [supervisor] = await self._find("supervisor", processes.runs("gpufleet.lab.supervisor"))
             start = process.starter(supervisor)
+        if step.target == "gate":
+            self._evidence.gates_killed.update(self._evidence.gates_killed.keys() - self._pods_that_have_ended())
         process.signal(signal.SIGKILL)
         await until(f"{step.target} to end", lambda: process.ended)
         if not in_a_pod:

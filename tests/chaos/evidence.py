@@ -26,7 +26,7 @@ class Beat(NamedTuple):
     """A line that a container appends to its node's log twice a second, while it has a GPU open."""
 
     pod: str
-    start: str  # differs each time that a container starts
+    start: str  # differs each time that a container starts, or connects to a pooled GPU
     pci: str
     actions: int  # how many the hardware had recorded
 
@@ -40,6 +40,7 @@ class SlurmJob(NamedTuple):
 @dataclass
 class Evidence:
     budget: int = 1
+    addresses: dict[str, str] = field(default_factory=dict)  # of the GPUs, by UUID
     changes: list[Change] = field(default_factory=list)
     # By node, in the order in which they were written.
     beats: dict[str, list[Beat]] = field(default_factory=dict)
@@ -48,6 +49,8 @@ class Evidence:
     # What the run itself asked for: by node the actions that are called for, and the pods that it deleted.
     called_for: dict[str, Counter] = field(default_factory=lambda: defaultdict(Counter))
     deleted_pods: set[str] = field(default_factory=set)
+    # For each pooled pod: how often the run has killed the gate during its life.
+    gates_killed: Counter = field(default_factory=Counter)
 
     def up_to(self, revision):
         return replace(self, changes=[each for each in self.changes if each.revision <= revision])

@@ -48,22 +48,28 @@ class History:
     async def catch_up(self):
         """Returns a present revision, up to which every change is recorded."""
         revision, _ = await self._list("GPUStack")
-        for kind in KINDS:
-            _, objects = await self._list(kind, revision)
-
-            def recorded(kind=kind, objects=objects):
-                return self._revisions[kind] >= revision or _versions(objects) == _versions(self._objects[kind])
-
-            await until(f"the watch of {kind}", recorded)
+        await asyncio.gather(*(self._reach(kind, revision) for kind in KINDS))
         return revision
 
+    async def _reach(self, kind, revision):
+        """A quiet watch shows no progress, so it is compared with a list."""
+        _, objects = await self._list(kind)
+
+        def recorded():
+            return self._revisions[kind] >= revision or _versions(objects) == _versions(self._objects[kind])
+
+        await until(f"the watch of {kind}", recorded)
+
     async def _follow(self, kind):
+        too_old = False
         while True:
             try:
+                if too_old:
+                    await self._fill_gap(kind, *await self._list(kind))
+                    too_old = False
                 await self._watch(kind)
             except ApiError as error:
-                if error.status == 410:
-                    await self._fill_gap(kind, *await self._list(kind))
+                too_old |= error.status == 410
                 await asyncio.sleep(0.2)
 
     async def _watch(self, kind):

@@ -20,7 +20,8 @@ def left_by_work(remains):
             yield name
         if kind == "Pod" and metadata["namespace"] == NAMESPACE:
             yield name
-        if kind == "Job" and not dig(item, "status.succeeded"):
+        # A reboot's Job fails, as its pod goes down with the node.
+        if kind == "Job" and not (dig(item, "status.succeeded") or dig(item, "status.failed")):
             yield f"{name}, unfinished"
         if kind == "GPURepair" and not dig(item, "status.finishedAt"):
             yield f"{name}, unfinished"

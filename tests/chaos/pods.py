@@ -1,17 +1,23 @@
 """The pods that a run keeps going."""
 
+from pathlib import Path
+
 from gpufleet.api.names import DRIVER
+from gpufleet.api.pool import POOL_DRIVER
+from gpufleet.lab.images.stock import GPUFLEET_IMAGE
 from gpufleet.lab.layout import HOST_ROOT
 from tests.chaos.api import NAMESPACE, manifest
 
 BEATS = "/var/beats"
+_HARDWARE = f"{HOST_ROOT}/var/lab"
 CLAIM_TEMPLATES = [
     {
         "apiVersion": "resource.k8s.io/v1",
         "kind": "ResourceClaimTemplate",
-        "metadata": {"name": "local", "namespace": NAMESPACE},
-        "spec": {"spec": {"devices": {"requests": [{"name": "gpu", "exactly": {"deviceClassName": DRIVER}}]}}},
+        "metadata": {"name": name, "namespace": NAMESPACE},
+        "spec": {"spec": {"devices": {"requests": [{"name": "gpu", "exactly": {"deviceClassName": driver}}]}}},
     }
+    for name, driver in (("local", DRIVER), ("pooled", POOL_DRIVER))
 ]
 # It goes on for a while after SIGTERM, so whoever takes a sent deletion for a finished one is caught.
 _BEAT = """
@@ -35,15 +41,33 @@ def _pod(name, script, container=None, **spec):
     return manifest("Pod", name, {"containers": [main], **spec}, namespace=NAMESPACE)
 
 
-def on_a_gpu(name):
-    paths = {"beats": BEATS, "hardware": f"{HOST_ROOT}/var/lab"}
+def _on_a_gpu(name, template, beats, hardware, **container):
+    paths = {"beats": str(beats), "hardware": str(hardware)}
     mounts = [{"name": each, "mountPath": f"/{each}", "readOnly": each == "hardware"} for each in paths]
     return _pod(
         name,
         _BEAT,
-        {"resources": {"claims": [{"name": "gpu"}]}, "volumeMounts": mounts},
-        resourceClaims=[{"name": "gpu", "resourceClaimTemplateName": "local"}],
+        {"resources": {"claims": [{"name": "gpu"}]}, "volumeMounts": mounts, **container},
+        resourceClaims=[{"name": "gpu", "resourceClaimTemplateName": template}],
         volumes=[{"name": key, "hostPath": {"path": it, "type": "DirectoryOrCreate"}} for key, it in paths.items()],
+    )
+
+
+def on_a_gpu(name):
+    return _on_a_gpu(name, "local", BEATS, _HARDWARE)
+
+
+def on_the_pool(name, lab, serving_node):
+    """Every node sees the lab's directory, so wherever it runs it writes to the serving node's log."""
+    paths = (lab.node_path(serving_node, each) for each in (BEATS, _HARDWARE))
+    program = Path(__file__).with_name("pooled_pod.py").read_text()
+    return _on_a_gpu(
+        name,
+        "pooled",
+        *paths,
+        image=GPUFLEET_IMAGE,
+        command=["python3", "-c", program],
+        securityContext={"runAsUser": 0},
     )
 
 

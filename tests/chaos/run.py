@@ -5,8 +5,10 @@ import random
 import time
 
 from tests.chaos import checks, collectors, workloads
+from tests.chaos.api import PATIENCE
 from tests.chaos.disturbances import Disturber
 from tests.chaos.schedule import ROUND_SECONDS, schedule
+from tests.support import eventually
 
 CHECK_SECONDS = 10
 
@@ -30,6 +32,7 @@ class Run:
             jobs = enumerate(workloads.jobs(self._cluster, reboots=self._seconds > ROUND_SECONDS))
             working = [tasks.create_task(self._repeat(number, *job)) for number, job in jobs]
             await asyncio.wait([tasks.create_task(self._disturb(step)) for step in self._outcomes])
+            await eventually(self._has_progressed, PATIENCE)
             self._stop.set()
             await asyncio.wait(working)
             checking.cancel()
@@ -46,6 +49,13 @@ class Run:
         outcome = await self.disturber.do(step)
         self._outcomes[step] = f"{outcome}; over at {time.monotonic() - self._began:.1f} s"
 
+    async def _has_progressed(self):
+        await asyncio.to_thread(collectors.gather, self._cluster)
+        lacking = checks.lack_of_progress(self._cluster.evidence)
+        await asyncio.sleep(1 if lacking else 0)
+        assert not lacking, f"it never happened that {'; '.join(lacking)}"
+        return True
+
     async def _keep_checking(self):
         while True:
             await asyncio.sleep(CHECK_SECONDS)
@@ -56,4 +66,5 @@ async def check(cluster):
     """Judges only the revisions that every watch has reached, or one that lags would look like a violation."""
     revision = await cluster.history.catch_up()
     await asyncio.to_thread(collectors.gather, cluster)
-    assert checks.violations(cluster.evidence.up_to(revision)) == []
+    found = checks.violations(cluster.evidence.up_to(revision))
+    assert not found, "\n".join(found)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 # For each disturbance: what it can hit, and the range of its length in seconds.
 MENU = {
-    "kill": (("operator", "node", "offload", "site"), (0, 3)),
+    "kill": (("operator", "node", "offload", "site", "gate", "hub"), (0, 3)),
     "restart": (("kubelet", "api-server"), (0, 1)),
-    "stall": (("operator", "node", "offload"), (4, 10)),
+    "stall": (("operator", "node", "offload", "gate"), (4, 10)),
     "pause": (("operator",), (0, 2)),
 }
 ROUND_SECONDS = 45

@@ -54,7 +54,8 @@ def run():
     evidence = Evidence(actions=actions, slurm_jobs={1: SlurmJob("x", "COMPLETED"), 2: SlurmJob("y", "CANCELLED")})
     evidence.called_for |= {name: Counter(each) for name, each in actions.items()}
     neighbour = [Beat("e", "e1", SECOND, 1), Beat("e", "e1", SECOND, 2)]
-    evidence.beats = {"n1": [*[Beat("a", "a1", FIRST, 1)] * 2, *neighbour, Beat("b", "b1", FIRST, 2)], "n2": []}
+    evidence.beats = {"n1": [*[Beat("a", "a1", FIRST, 1)] * 2, *neighbour, Beat("b", "b1", FIRST, 2)]}
+    evidence.beats["n2"] = [Beat("f", "f1", FIRST, 1), Beat("g", "g1", FIRST, 2)]
     repair = hold("repair", "n1", FIRST, owner="repair", charged=True)
     happen(evidence, claim("a", "n1", FIRST), pod("a"), repair, pod("a", conditions=EVICTED), job_pod("p1", "reset"))
     happen(evidence, pod("a", conditions=EVICTED, phase="Failed"), repair, deleted=True)
@@ -70,13 +71,14 @@ def run():
 
 
 def test_a_sound_run_passes(run):
-    assert (checks.violations(run), checks.lack_of_progress(run)) == ([], [])
+    assert (checks.violations(run), checks.lack_of_progress(run), list(checks.gaps(run))) == ([], [], [])
 
 
 def test_a_run_in_which_nothing_happens_does_not():
     idle = Evidence(actions={"n1": ["load 1"]}, slurm_jobs={2: SlurmJob("x", "PENDING")})
     idle.called_for["n1"] = Counter(["load 1", "load 2"])
-    assert (checks.violations(idle), len(checks.lack_of_progress(idle))) == ([], 8)
+    assert (checks.violations(idle), len(checks.lack_of_progress(idle))) == ([], 6)
+    assert list(checks.gaps(idle)) == ["n1 never did `load 2`", "Slurm job 1 was never seen"]
 
 
 @pytest.mark.parametrize(
@@ -84,12 +86,28 @@ def test_a_run_in_which_nothing_happens_does_not():
     [
         (Beat("a", "a1", FIRST, 1), f"GPU {FIRST} of n1 had two owners: a and b"),
         (Beat("b", "b1", FIRST, 3), f"n1 did `load 2` while b had GPU {FIRST}"),
-        (Beat("b", "b2", FIRST, 2), "the container of pod b was restarted"),
+        (Beat("b", "b2", FIRST, 2), "pod b lost its GPU while it ran"),
     ],
 )
 def test_a_beat_that_should_not_be(run, beat, violation):
     run.beats["n1"].append(beat)
     assert checks.violations(run) == [violation]
+
+
+def test_a_pooled_pod_may_connect_again_only_after_its_gate_was_killed(run):
+    run.gates_killed["g"] = 1
+    run.beats["n2"].append(Beat("g", "g2", FIRST, 2))
+    assert checks.violations(run) == []
+    run.beats["n2"].append(Beat("g", "g3", FIRST, 2))
+    assert checks.violations(run) == ["pod g lost its GPU while it ran"]
+
+
+@pytest.mark.parametrize(("held", "violations"), [(SECOND, 0), (FIRST, 1)])
+def test_a_pooled_pod_is_evicted_only_for_the_gpu_that_it_has_leased(run, held, violations):
+    run.addresses["GPU-2"] = SECOND
+    lease = item("GPULease", "l", {"consumers": [{"uid": "p"}], "servers": [{"node": "n2", "gpus": ["GPU-2"]}]})
+    happen(run, lease, hold("h", "n2", held), pod("p", conditions=EVICTED))
+    assert len(checks.violations(run)) == violations
 
 
 def test_a_reset_under_a_running_pod(run):
@@ -136,6 +154,7 @@ def test_a_reboot_loads_the_driver_once_and_is_not_repeated(run):
     assert checks.violations(run) == []
     run.actions["n2"].append("load 2")
     assert checks.violations(run) == ["n2 did `load 2` 2 more often than was called for"]
+    run.actions["n2"].pop()
     happen(run, item("Node", "n2", status={"nodeInfo": {"bootID": "third"}}))
     assert checks.violations(run) == ["n2 did `reboot` 1 more often than was called for"]
 
@@ -167,6 +186,7 @@ OUTSIDE_THE_API = [
         (Remains([hold("h", "n1")]), "NodeHold h"),
         (Remains([claim("a", "n1", FIRST)]), "ResourceClaim a-gpu"),
         (Remains([pod("a")]), "Pod a"),
+        (Remains([item("GPULease", "l")]), "GPULease l"),
         (Remains([node("n1", HELD_TAINT, "theirs")]), f"taint {HELD_TAINT} on Node n1"),
         (Remains([TAINTED_SLICE]), "taint gpufleet.dev/unhealthy on ResourceSlice s"),
         (Remains([node("n1", labels={"a": "paused-by-gpufleet"})]), "label a=paused-by-gpufleet on Node n1"),

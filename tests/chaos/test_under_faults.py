@@ -1,12 +1,13 @@
 """One lab goes through a chaos run, an upgrade of the chart and its removal, in this order."""
 
 import asyncio
+from collections import Counter
 
 import pytest
 
 from gpufleet.api.names import HELD_TAINT
+from gpufleet.lab.api_reader import is_ready
 from gpufleet.lab.images.stock import GPUFLEET_IMAGE
-from gpufleet.lab.release import NAMESPACE
 from tests.chaos import checks, collectors, documented, leftovers, pods, postmortem
 from tests.chaos.api import PATIENCE, manifest, until
 from tests.chaos.cluster import Cluster
@@ -18,7 +19,7 @@ from tests.support import eventually
 
 # Each wait has a deadline of its own, and the run's length is a flag.
 pytestmark = pytest.mark.timeout(0)
-USERS = {"local": pods.on_a_gpu, "offloaded": pods.on_slurm}
+USERS = ("local", "pooled", "offloaded")
 
 
 @pytest.fixture
@@ -38,10 +39,20 @@ async def nothing_is_left(judge, *arguments):
     await eventually(gone, PATIENCE)
 
 
-async def start_users(cluster):
-    """Unless an earlier test has."""
-    missing = [make(name) for name, make in USERS.items() if not cluster.phase(name)]
+async def start_users(cluster, suffix=""):
+    """Those that an earlier test has not left running. Returns when they are at work."""
+    makers = zip(USERS, (pods.on_a_gpu, cluster.pooled_pod, pods.on_slurm), strict=True)
+    missing = [make(name + suffix) for name, make in makers if not cluster.phase(name + suffix)]
     assert all(await asyncio.gather(*map(cluster.start_pod, missing)))
+    await beating(cluster, f"local{suffix}", f"pooled{suffix}")
+
+
+async def beating(cluster, *names):
+    def counts():
+        return Counter(beat.pod for beats in collectors.beats(cluster).values() for beat in beats)
+
+    before = counts()
+    await until(f"{names} to use their GPUs", lambda: (counts() - before).keys() >= set(names))
 
 
 async def test_work_goes_on_safely_through_every_disturbance(lab, cluster, pytestconfig):
@@ -52,47 +63,48 @@ async def test_work_goes_on_safely_through_every_disturbance(lab, cluster, pytes
         print(run)
     await nothing_is_left(leftovers.left_by_work, lab)
     await check(cluster)
-    assert checks.lack_of_progress(cluster.evidence) == []
+    assert list(checks.gaps(cluster.evidence)) == []
     assert run.disturber.packets_held
-    print(cluster.evidence.actions)
 
 
 async def test_helm_upgrade_replaces_our_pods_and_disturbs_no_other(lab, cluster):
-    def ours():
-        found = (each for each in cluster.history.all("Pod") if each["metadata"]["namespace"] == NAMESPACE)
-        parts = {"node", "operator", "offload"}
-        return [each for each in found if dig(each, "metadata.labels", {}).get("app.kubernetes.io/component") in parts]
-
-    def replaced():
-        statuses = [dig(each, "status.containerStatuses", [{}])[0] for each in ours()]
-        images = {each["spec"]["containers"][0]["image"].rpartition(":")[2] for each in ours()}
-        return len(statuses) == count and images == {"next"} and all(each.get("ready") for each in statuses)
+    def ours(*parts):
+        """The image's tag and the readiness of each of their pods."""
+        return [
+            (each["spec"]["containers"][0]["image"].rpartition(":")[2], is_ready(each))
+            for each in cluster.history.all("Pod")
+            if dig(each, "metadata.labels", {}).get("app.kubernetes.io/component") in parts
+        ]
 
     await start_users(cluster)
-    count = len(ours())
+    parts = ("node", "operator", "offload")
+    count = len(ours(*parts))
     await documented.run(lab, f"crane tag --insecure {lab.registry}/library/{GPUFLEET_IMAGE} next")
     apply_crds, upgrade = documented.commands("helm upgrade")
     await documented.run(lab, apply_crds)
     await documented.run(lab, f"{upgrade} --set image.tag=next")
-    await until("our pods to be replaced", replaced)
+    await until("our pods to be replaced", lambda: ours(*parts) == [("next", True)] * count)
     # The new processes serve, so they have had their chance to do harm.
-    assert all(await asyncio.gather(*(cluster.start_pod(make(f"later-{name}")) for name, make in USERS.items())))
-    await asyncio.gather(*(cluster.remove_pod(f"later-{name}") for name in USERS))
+    await start_users(cluster, "-later")
+    await beating(cluster, "local", "pooled")
     await check(cluster)
     assert [cluster.phase(name) for name in USERS] == ["Running"] * len(USERS)
-    assert cluster.evidence.of("NodeHold") == []
+    assert checks.evictions(cluster.evidence) == []
+    await asyncio.gather(cluster.remove_pod("pooled"), *(cluster.remove_pod(f"{name}-later") for name in USERS))
+    await until("the gate to be replaced, now that it has no client", lambda: ours("gate") == [("next", True)])
 
 
 async def test_the_collectors_see_what_is_in_use_and_the_documented_removal_leaves_none_of_it(lab, cluster):
     await start_users(cluster)
-    node, machine = list(cluster.machines.items())[-1]
+    node, machine = "n1", cluster.machines["n1"]
     await cluster.create(manifest("NodeHold", "forgotten", {"node": node, "owner": "a person", "scope": "Close"}))
     await until("the hold", lambda: dig(cluster.history.get("NodeHold", "forgotten"), "status.phase") == "Ready")
 
     planted = await asyncio.to_thread(collectors.remains, lab, collectors.every_kind(lab))
     by_work, by_uninstall = "\n".join(leftovers.left_by_work(planted)), "\n".join(leftovers.left_by_uninstall(planted))
     taint = f"taint {HELD_TAINT} on Node {node}"
-    for words in ("NodeHold forgotten", taint, "run/cdi/", "gpufleet/claims/", "site/jobs/", "Slurm job"):
+    files = ("cdi/gpu.", "cdi/pool.", "gpufleet/claims/", "pool.gpufleet.dev/claims/", "site/jobs/")
+    for words in ("NodeHold forgotten", taint, "GPULease", "token", "Slurm job", *files):
         assert words in by_work
     for words in (taint, "label stack.gpufleet.dev/", "finalizer gpufleet.dev/stack", "on Node slurm"):
         assert words in by_uninstall

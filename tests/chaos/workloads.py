@@ -35,12 +35,12 @@ class Work:
             await asyncio.sleep(0.1)
         await self._cluster.remove_pod(name, force=force)
 
-    async def brief_claim(self):
+    async def brief_claim(self, make_pod):
         seconds, force = self._chance.uniform(1, 5), self._chance.random() < 0.4
-        await self._keep(pods.on_a_gpu(unique("brief")), seconds, force=force)
+        await self._keep(make_pod(unique("brief")), seconds, force=force)
 
-    async def lasting_claim(self):
-        await self._keep(pods.on_a_gpu(unique("lasting")), float("inf"))
+    async def lasting_claim(self, make_pod):
+        await self._keep(make_pod(unique("lasting")), float("inf"))
 
     async def bystander(self, node):
         await self._keep(pods.bystander(unique("bystander"), node), float("inf"))
@@ -100,10 +100,9 @@ class Work:
 
 def jobs(cluster, *, reboots):
     """Each as a method of Work and its arguments. There are more pods than GPUs, so one always waits for the next."""
-    gpus = sum(len(machine.cards) for machine in cluster.machines.values())
+    claims = (Work.lasting_claim, Work.brief_claim, Work.brief_claim)
     return [
-        *[(Work.lasting_claim,)] * (gpus // 2),
-        *[(Work.brief_claim,)] * (gpus - gpus // 2 + 1),
+        *((job, make_pod) for job in claims for make_pod in (pods.on_a_gpu, cluster.pooled_pod)),
         *((Work.bystander, node) for node in cluster.machines),
         *((job,) for job in (Work.lasting_job, Work.finishing_job, Work.cancelled_job)),
         (Work.fault, 0.3 if reboots else 0),

@@ -1,0 +1,34 @@
+"""Runs in a pod: appends a beat to the log for as long as the gate lets it reach its GPU."""
+
+import json
+import os
+import signal
+import socket
+import time
+import uuid
+from pathlib import Path
+
+from gpufleet.lab.lupine.client import Connection, Refused
+
+
+def beat_until_cut():
+    with Connection(os.environ["LUPINE_SERVER"], os.environ["LUPINE_SESSION"]) as server:
+        [device], start = server.seen["devices"], uuid.uuid4()
+        while True:
+            actions = len(json.loads(Path("/hardware/state.json").read_text())["actions"])
+            server.echo(b"still mine?")
+            with Path("/beats/log").open("a") as log:
+                log.write(f"{socket.gethostname()} {start} {device} {actions}\n")
+            time.sleep(0.5)
+
+
+if __name__ == "__main__":
+    # It goes on for a while after SIGTERM, as the local pods do.
+    signal.signal(signal.SIGTERM, lambda *_: signal.alarm(1))
+    signal.signal(signal.SIGALRM, lambda *_: os._exit(0))
+    while True:
+        try:
+            beat_until_cut()
+        except (Refused, OSError) as error:
+            print(error, flush=True)
+            time.sleep(0.5)
