@@ -1,0 +1,146 @@
+"""Copies and round trips through the real gate, beside a direct connection to the same server program. Needs root.
+
+The server does nothing but move bytes, so nothing hides the gate's cost. `python -m benchmarks.pool --small` is quick.
+"""
+
+import asyncio
+import os
+import socket
+import ssl
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+from benchmarks import pool_prepare
+from benchmarks.report import Figure, print_figures
+from gpufleet.kube.client import Client
+from gpufleet.lab.control_plane import ControlPlane
+from gpufleet.lab.lupine import server_command
+from gpufleet.lab.lupine.client import hello
+from gpufleet.lab.pki import Authority
+from gpufleet.lab.processes import wait_for
+from tests.node.rig import Rig
+from tests.pool.gate.rig import Gate, label, until_offered
+from tests.pool.hub import running_hub
+from tests.support import free_port, install_crds
+
+MESSAGE_BYTES = 64
+# Its arguments are the sizes of the handshake, of a copy and of a call.
+SERVER = """
+import os, socket, sys
+greeting, size, message = map(int, sys.argv[1:])
+memory = memoryview(bytearray(os.urandom(1 << 20)) * (size >> 20))
+listener = socket.create_server(("127.0.0.1", int(os.environ["LUPINE_PORT"])))
+while True:
+    with listener.accept()[0] as peer:
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        peer.recv(greeting, socket.MSG_WAITALL)
+        peer.sendall(b"!")
+        while call := peer.recv(message, socket.MSG_WAITALL):
+            if call[:1] == b"U":
+                peer.recv_into(memory, size, socket.MSG_WAITALL)
+            peer.sendall(memory if call[:1] == b"D" else call)
+"""
+
+
+def receive(peer, memory):
+    while memory:
+        if not (count := peer.recv_into(memory)):
+            raise ConnectionError("the connection was closed")
+        memory = memory[count:]
+
+
+def measure(port, secret, ca_file, memory, calls):
+    peer = socket.create_connection(("127.0.0.1", port))
+    peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if ca_file:
+        peer = ssl.create_default_context(cafile=ca_file).wrap_socket(peer, server_hostname="127.0.0.1")
+    reply = memoryview(bytearray(MESSAGE_BYTES))
+
+    def timed(kind, send=b"", into=reply):
+        began = time.perf_counter()
+        peer.sendall(kind * MESSAGE_BYTES)
+        if send:
+            peer.sendall(send)
+        receive(peer, into)
+        return time.perf_counter() - began
+
+    with peer:
+        peer.sendall(hello(secret))
+        assert peer.recv(1) == b"!", "the gate refused"
+        return {
+            "upload MB/s": len(memory) / 1e6 / timed(b"U", send=memory),
+            "download MB/s": len(memory) / 1e6 / timed(b"D", into=memory),
+            "round trip µs": statistics.median(timed(b"R") for _ in range(calls)) * 1e6,
+        }
+
+
+async def compare(node, hub, ca_file, flags, small):
+    """Medians for the gate and for the direct path, which take turns."""
+    size, calls, rounds = (16 << 20, 200, 3) if small else (256 << 20, 3000, 7)
+    memory = memoryview(bytearray(os.urandom(1 << 20)) * (size >> 20))
+    await label(node)
+    gate, direct_port = Gate(node, hub.url, hub.token_file("pool-gate")), free_port()
+    # The handshake's length depends on the secret, so the lease comes before the gate that knows its server.
+    try:
+        await gate.start()
+        await until_offered(hub, node, 0, 1)
+        secret = (await hub.enrol(f"lease-{bool(flags)}")).auth_token
+        gate.kill()
+        command = [*server_command(on_host=True)[:-1], SERVER, *map(str, (len(hello(secret)), size, MESSAGE_BYTES))]
+        await gate.start("--no-trial", *flags, server=command)
+        with subprocess.Popen(command, env={"LUPINE_PORT": str(direct_port)}) as direct:
+            try:
+                wait_for("the server to listen", lambda: f":{direct_port:04X} " in Path("/proc/net/tcp").read_text())
+                samples = defaultdict(lambda: ([], []))
+                for _ in range(rounds):
+                    for side, path in enumerate([(gate.port, secret, ca_file), (direct_port, secret, None)]):
+                        for name, value in (await asyncio.to_thread(measure, *path, memory, calls)).items():
+                            samples[name][side].append(value)
+            finally:
+                direct.kill()
+    finally:
+        gate.kill()
+    return {name: tuple(map(statistics.median, sides)) for name, sides in samples.items()}
+
+
+async def gate_figures(directory, kubeconfig, small):
+    authority = Authority(directory / "ca")
+    pair = authority.issue("gate", "gate", hosts=["127.0.0.1"])
+    async with (
+        Client("benchmark", kubeconfig) as client,
+        running_hub(directory / "hub") as hub,
+        Rig(client, kubeconfig, directory, ["h100"] * 2) as node,
+    ):
+        await node.start("--poll-seconds=10")
+        plain = await compare(node, hub, None, [], small)
+        flags = [f"--tls-cert={pair.certificate}", f"--tls-key={pair.key}"]
+        secure = await compare(node, hub, authority.certificate, flags, small)
+    return [
+        *(
+            Figure(f"gate {name}", *pair, 0.6, at_least=True) if "MB/s" in name else Figure(f"gate {name}", *pair, 2.5)
+            for name, pair in plain.items()
+        ),
+        *(Figure(f"gate with TLS {name}", *pair, None) for name, pair in secure.items()),
+    ]
+
+
+def main(small=False):
+    if os.geteuid():
+        sys.exit("the pool's benchmark needs root, as the gate does")
+    with (
+        tempfile.TemporaryDirectory(prefix="gf") as directory,
+        ControlPlane(Path(directory) / "api", controllers=False) as plane,
+    ):
+        install_crds(plane.kubeconfig)
+        (Path(directory) / "hub").mkdir()
+        figures = asyncio.run(gate_figures(Path(directory), plane.kubeconfig, small))
+    print_figures(figures + pool_prepare.figures(small))
+
+
+if __name__ == "__main__":
+    main("--small" in sys.argv)
