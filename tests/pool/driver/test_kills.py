@@ -21,6 +21,7 @@ from gpufleet.pool.operator.settings import PoolSettings
 from tests.node.rig import NAMESPACE, request_for
 from tests.pool.driver.rig import GUEST, Container, NodeProcess, running_pool
 from tests.properties import SEED
+from tests.support import eventually
 
 CLAIMS, AT_ONCE, KILLS = 200, 10, 8
 _TRACED = {str(Path(driver.__file__).with_name(name)) for name in ("claims.py", "leases.py", "store.py")}
