@@ -81,6 +81,12 @@ class Audit:
         ]
 
 
+class Progress(NamedTuple):
+    # By the one that has done fewer, of the two controllers that look at every node.
+    reconciles: float
+    queued: float
+
+
 class Operator:
     def __init__(self, plane: ControlPlane, client: Client) -> None:
         self._client = client
@@ -105,22 +111,21 @@ class Operator:
 
     async def reconciled(self, times: float) -> None:
         async def is_done() -> bool:
-            return await self.reconciles() >= times and not any((await self._metric("gpufleet_queue_depth")).values())
+            progress = await self.progress()
+            return progress.reconciles >= times and not progress.queued
 
-        await until(is_done, self.process, 0.5)
+        # Each look costs the operator CPU, which counts against it.
+        await until(is_done, self.process, 1)
 
-    async def reconciles(self) -> float:
-        counts = await self._metric("gpufleet_reconcile_seconds_count")
-        return min(counts.get(each, 0) for each in ("repair", "stack-nodes"))
-
-    async def _metric(self, name: str) -> dict[str, float]:
-        """By controller."""
+    async def progress(self) -> Progress:
         try:
             async with aiohttp.request("GET", f"http://{self._address}/metrics") as response:
-                found = re.findall(rf'^{name}{{controller="(.*)"}} (.*)$', await response.text(), re.MULTILINE)
+                text = await response.text()
         except aiohttp.ClientConnectionError:
-            return {}
-        return {controller: float(value) for controller, value in found}
+            return Progress(0, 0)
+        counts = dict(re.findall(r'^gpufleet_reconcile_seconds_count{controller="(.*)"} (.*)$', text, re.MULTILINE))
+        depths = re.findall(r"^gpufleet_queue_depth{.*} (.*)$", text, re.MULTILINE)
+        return Progress(min(float(counts.get(each, 0)) for each in ("repair", "stack-nodes")), sum(map(float, depths)))
 
 
 async def controller_manager(plane: ControlPlane, client: Client) -> Cost:

@@ -102,7 +102,7 @@ class Trial:
     async def _relist_with_finished_pods(self) -> None:
         """While the API server is down every Node and GPUNode gets a new version, and the finished pods arrive."""
         changed, finished = await model_objects(self._client, Node.KIND, GPUNode.KIND), await self._finished_pods()
-        reconciles = await self._operator.reconciles()
+        reconciles = (await self._operator.progress()).reconciles
 
         def restart() -> None:
             with self._plane.api_server_down():
