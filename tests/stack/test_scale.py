@@ -11,17 +11,20 @@ import pytest
 
 from gpufleet.api.core import Pod
 from gpufleet.api.stack import labels
+from gpufleet.kube import client as client_module
 from gpufleet.kube.client import path_of
 from gpufleet.rollout.waves import NodeState
 from gpufleet.stack.discovery import Cluster
 from gpufleet.stack.keeper import FINALIZER, StackKeeper
 from gpufleet.stack.links import Problem
 from gpufleet.stack.metrics import StackMetrics
+from gpufleet.stack.nodes import NodeKeeper
 from gpufleet.stack.report import report_on
 from gpufleet.stack.reports import Reports
 from gpufleet.stack.state import StackState, World
 from gpufleet.stack.vendor import Site
 from tests.holds import objects
+from tests.kube.test_informer import spy_on_requests
 from tests.stack.test_disturbances import Machine, spec
 from tests.stack.test_rules import report
 from tests.support import eventually, unique
@@ -117,3 +120,14 @@ async def test_case_23_finished_operand_pods_are_not_cached_and_the_rest_share_w
     first, second = world.pods.all()
     assert first.spec.node_selector is second.spec.node_selector
     assert (first.metadata.labels is second.metadata.labels, first.spec.node_selector) == (True, {"switch": "true"})
+
+
+async def test_in_a_large_cluster_a_nodes_pods_come_from_a_cache_that_is_as_new_as_etcd(client, monkeypatch):
+    monkeypatch.setattr(client_module, "MANY", 1)
+    node, queries = unique("busy"), spy_on_requests(client)
+    await client.create(Pod, objects.pod(unique("elsewhere"), "other"))
+    user = await client.create(Pod, objects.pod(unique("user"), node, runtimeClassName="nvidia"))
+    [named] = await NodeKeeper(SimpleNamespace(client=client), None, None).users(node)
+    [asked] = [each for each in queries if "fieldSelector" in each]
+    assert user.key in named
+    assert int(asked["resourceVersion"]) >= int(user.metadata.resource_version)

@@ -1,7 +1,7 @@
 """Requests to the API server, decoded into slim types."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from http import HTTPStatus
 from pathlib import Path
@@ -21,6 +21,8 @@ T = TypeVar("T", bound=Object)
 Query = Mapping[str, str]
 
 PAGE_SIZE = 500
+# Of a kind with more objects than this, one list that reads them all from etcd is a burden.
+MANY = 1000
 MAX_THROTTLED_ATTEMPTS = 5
 MAX_RETRY_AFTER_SECONDS = 30
 REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=10)
@@ -39,6 +41,7 @@ class ApiError(FleetError):
 class ListMetadata(Model):
     resource_version: str = ""
     next_page: str = msgspec.field(default="", name="continue")
+    remaining_item_count: int = 0
 
 
 class Page(Model):
@@ -193,6 +196,19 @@ class Client:
 
     async def list(self, cls: type[T], namespace: str = "", *, labels: str = "", fields: str = "") -> list[T]:
         return [item async for item in self.each(cls, namespace, labels=labels, fields=fields)]
+
+    async def pick(self, cls: type[T], *, labels: str = "", fields: str = "") -> Sequence[T]:
+        """As current as `list`, for a few objects among very many, such as the pods of one node.
+
+        On an etcd before 3.4.31 or 3.5.13, a plain list reads the whole kind. Given a version, the cache may answer.
+        """
+        path = path_of(cls.KIND)
+        latest = msgspec.json.decode(await self.request("GET", path, {"limit": "1"}), type=Page).metadata
+        if latest.remaining_item_count < MANY:
+            return await self.list(cls, labels=labels, fields=fields)
+        version = {"resourceVersion": latest.resource_version, "resourceVersionMatch": "NotOlderThan"}
+        page = msgspec.json.decode(await self.request("GET", path, selectors(labels, fields) | version), type=Page)
+        return [msgspec.json.decode(item, type=cls) for item in page.items or ()]
 
     async def create(self, cls: type[T], manifest: Manifest, *, dry_run: bool = False) -> T:
         path = path_of(cls.KIND, manifest["metadata"].get("namespace", ""))

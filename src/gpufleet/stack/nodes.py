@@ -139,7 +139,7 @@ class NodeKeeper:
                 )
 
     async def _pods(self, node: str, labels: str = "") -> list[Pod]:
-        return await self._client.list(Pod, labels=labels, fields=f"spec.nodeName={node},{UNFINISHED}")
+        return list(await self._client.pick(Pod, labels=labels, fields=f"spec.nodeName={node},{UNFINISHED}"))
 
     async def _jobs(self, view: NodeView) -> list[str]:
         jobs = view.site.stack.spec.upgrade.wait_for_jobs

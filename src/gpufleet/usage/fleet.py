@@ -8,6 +8,7 @@ from gpufleet.api.fleetpolicy import POLICY_NAME, FleetPolicy
 from gpufleet.api.gpunode import GPUNode
 from gpufleet.api.names import DRIVER
 from gpufleet.api.nodehold import NodeHold
+from gpufleet.api.pool import POOL_DRIVER
 from gpufleet.api.resource import VendorSlice
 from gpufleet.kube.informer import Index, Informer
 from gpufleet.kube.process import Process
@@ -29,7 +30,9 @@ class Fleet:
     def watch(cls, process: Process) -> Self:
         """The caches start to fill at the caller's next `await`. Add indexes and subscribers before it."""
         holds = process.watch(NodeHold)
-        slices = process.watch(VendorSlice, fields=f"spec.driver!={DRIVER}", shrink=share_slice)
+        slices = process.watch(
+            VendorSlice, fields=f"spec.driver!={DRIVER},spec.driver!={POOL_DRIVER}", shrink=share_slice
+        )
         return cls(
             nodes=process.watch(Node, shrink=share_node),
             gpu_nodes=process.watch(GPUNode, shrink=share_gpu_node),
