@@ -126,8 +126,7 @@ async def test_in_a_large_cluster_a_nodes_pods_come_from_a_cache_that_is_as_new_
     monkeypatch.setattr(client_module, "MANY", 1)
     node, queries = unique("busy"), spy_on_requests(client)
     await client.create(Pod, objects.pod(unique("elsewhere"), "other"))
-    user = await client.create(Pod, objects.pod(unique("user"), node, runtimeClassName="nvidia"))
-    [named] = await NodeKeeper(SimpleNamespace(client=client), None, None).users(node)
+    user = await client.create(Pod, objects.pod(unique("user"), node))
+    assert await NodeKeeper(SimpleNamespace(client=client), None, None)._pods(node) == [user]
     [asked] = [each for each in queries if "fieldSelector" in each]
-    assert user.key in named
     assert int(asked["resourceVersion"]) >= int(user.metadata.resource_version)
