@@ -12,17 +12,20 @@ from collections.abc import Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from benchmarks.fleet import fleet, node_name
-from benchmarks.fleet_objects import USERS
+from benchmarks.fleet import fleet, set_status
+from benchmarks.fleet_objects import USERS, claim_template, gpu_pod, node_name
 from benchmarks.report import Figure, print_figures
+from gpufleet.api.core import Pod
 from gpufleet.api.gpunode import GPUNode
 from gpufleet.api.lookup import index_labels
+from gpufleet.api.resource import ResourceClaim
 from gpufleet.insight.why.explain import explain
 from gpufleet.kube.client import Client
 from gpufleet.lab import programs
 
 ROUNDS = 5
 FAULTY_SHARE = 0.01
+PENDING = "waiting"
 
 
 def main(arguments: Sequence[str] = ()) -> None:
@@ -46,6 +49,7 @@ def measure(kubeconfig: Path) -> list[Figure]:
     faulty = [node_name(number) for number in range(0, nodes, int(1 / FAULTY_SHARE))]
     subjects = {
         "pod": f"pod/train-0-{faulty[-1]}",
+        "pending": f"pod/{PENDING}",
         "node": f"node/{faulty[-1]}",
         "gpu": f"gpu/{account['nodes'][0]['gpus'][0]['uuid']}",
     }
@@ -57,11 +61,14 @@ def measure(kubeconfig: Path) -> list[Figure]:
         **{kind: ours("why", subject, f"--namespace={USERS}") for kind, subject in subjects.items()},
     }
     asyncio.run(_set_fault(kubeconfig, faulty, True))
+    asyncio.run(_add_pending_pod(kubeconfig))
     try:
         rounds = [{name: _seconds(command) for name, command in commands.items()} for _ in range(ROUNDS + 1)][1:]
         reads = {kind: asyncio.run(_bytes_read(kubeconfig, subject)) for kind, subject in subjects.items()}
     finally:
         asyncio.run(_set_fault(kubeconfig, faulty, False))
+        waiting = [f"pod/{PENDING}", f"resourceclaim/{PENDING}", f"--namespace={USERS}"]
+        subprocess.run([*kubectl, "delete", *waiting], stdout=subprocess.DEVNULL, check=True)
     seconds = {name: statistics.median(each[name] for each in rounds) for name in commands}
     inventory = len(subprocess.check_output([*kubectl, "get", "--raw", "/apis/gpufleet.dev/v1alpha1/gpunodes"]))
     return [
@@ -91,6 +98,22 @@ async def _set_fault(kubeconfig: Path, names: Sequence[str], faulty: bool) -> No
             await client.replace_status(gpu_node, status)
             # The fleet's copies lack the labels by which `why` finds a UUID, as they are digests.
             await client.patch(gpu_node, {"metadata": {"labels": index_labels(each.uuid for each in status.gpus)}})
+
+
+async def _add_pending_pod(kubeconfig: Path) -> None:
+    """It could run on any node, which is the costliest question for `why`."""
+    pod = gpu_pod(PENDING)
+    pod["spec"]["resourceClaims"] = [{"name": "gpu", "resourceClaimName": PENDING}]
+    refusal = {
+        "type": "PodScheduled",
+        "status": "False",
+        "reason": "Unschedulable",
+        "message": "cannot allocate all claims",
+    }
+    async with Client("bench", kubeconfig) as client:
+        await client.create(ResourceClaim, {"metadata": pod["metadata"], "spec": claim_template()["spec"]["spec"]})
+        await client.create(Pod, pod)
+        await set_status(client, pod, {"conditions": [refusal]})
 
 
 class _CountingClient(Client):

@@ -59,7 +59,8 @@ def _print(found: "Incidents", question: "Question", since: str) -> None:
     if rows:
         print_table((*map(str.upper, question.fields), "GPUS", "NODES", "OF FAULTY", "OF FLEET", "FAULTS"), rows)
         print()
-    print(f"{found.faulty_gpus} of {found.gpus} GPUs, on {found.faulty_nodes} nodes, had a fault within {since}.")
+    counts_text = f"{found.faulty_gpus} of {found.gpus} GPUs, on {found.faulty_nodes} of {found.nodes} nodes"
+    print(f"Faulty within {since}: {counts_text}.")
     for each in found.standouts:
         [(field, value)] = each.values.items()
         shares_text = f"{each.share_of_faulty:.0%} of the faulty GPUs and {each.share_of_fleet:.1%} of the fleet"

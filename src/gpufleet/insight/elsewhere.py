@@ -1,9 +1,7 @@
 """The GPUs that are not on this cluster's nodes: Slurm's, and those of the hub's other clusters."""
 
 import asyncio
-import threading
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -15,7 +13,7 @@ from gpufleet.api.errors import FleetError
 from gpufleet.api.meta import Kind, Model, Object, Time
 from gpufleet.insight import lists
 from gpufleet.insight.capacity import Account, Source, SourceKind
-from gpufleet.insight.sources import Gap, Sources
+from gpufleet.insight.sources import Gap, Sources, detached
 
 if TYPE_CHECKING:
     from gpufleet.hub.dispatch.types import Cluster, Clusters
@@ -106,19 +104,8 @@ async def _clusters(sources: Sources, ask_hub: AskHub | None) -> list[Source]:
 
 
 async def _ask(ask_hub: AskHub) -> "Clusters":
-    """On a thread that the process does not wait for, so that a hub which hangs cannot delay its end."""
-    answer: Future[Clusters] = Future()
-    answer.set_running_or_notify_cancel()
-
-    def work() -> None:
-        try:
-            answer.set_result(ask_hub())
-        except Exception as error:
-            answer.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
     try:
-        return await asyncio.wait_for(asyncio.wrap_future(answer), HUB_SECONDS)
+        return await asyncio.wait_for(detached(ask_hub), HUB_SECONDS)
     except TimeoutError:
         raise FleetError(f"no answer within {HUB_SECONDS} s") from None
 
