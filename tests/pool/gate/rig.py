@@ -53,7 +53,8 @@ class Gate:
         async def look():
             if self.process.poll() is not None:
                 raise RuntimeError(f"the gate ended:\n{self.log}")
-            assert text in await self._get("/readyz")
+            answer = await self._get("/readyz")
+            assert answer == "ok\n" if text == "ok" else text in answer, answer
             return True
 
         await eventually(look)

@@ -90,7 +90,11 @@ async def test_each_lease_reaches_only_its_own_confined_server_until_it_is_revok
     with pytest.raises(Refused, match="has been revoked"):
         await gate.connect(one.auth_token)
     assert second.echo(b"untouched") == b"untouched"
-    assert await gate.metric("gpufleet_gate_connections") == 1
+
+    async def only_one_is_left():
+        return await gate.metric("gpufleet_gate_connections") == len(gate.servers()) == 1
+
+    await eventually(only_one_is_left)
     assert await gate.metric("gpufleet_gate_handshakes_total", result="unknown") == 2
 
     # A server that dies takes its children along, and the next connection gets a new one.

@@ -3,6 +3,7 @@
 import asyncio
 import signal
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -17,8 +18,9 @@ from gpufleet.kube.process import Process
 from gpufleet.pool.gate.offer import OwnNode, Place, Situation, place_of
 from gpufleet.usage.serving import PoolUse, UseWriter
 
-# After SIGTERM: to withdraw the offer, and for the watch to bring a change of label that may be the cause.
-LAST_WORD_SECONDS = 1
+# After SIGTERM: for the watch to bring a change of label that may be the cause, and to withdraw the offer.
+LABEL_LAG_SECONDS = 1
+WITHDRAWAL_SECONDS = 10
 
 _log = structlog.get_logger()
 
@@ -91,11 +93,17 @@ class Surroundings:
         self._leaving = True
         for on_change in self._subscribers:
             on_change()
-        await asyncio.sleep(LAST_WORD_SECONDS)
+        await asyncio.sleep(LABEL_LAG_SECONDS)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(_until(lambda: not self.use.offered), WITHDRAWAL_SECONDS)
         # A node that came with no label is pooled by the chart's default.
         default = "" if self._labelled else Allocator.POOL
         if self.situation().node.metadata.labels.get(ALLOCATOR_LABEL, default) != Allocator.POOL:
             _log.info("leaving the pool once its clients have gone", clients=sorted(self.use.clients))
-            while not self.use.idle:
-                await asyncio.sleep(0.2)
+            await _until(lambda: self.use.idle)
         signal.raise_signal(signal.SIGINT)
+
+
+async def _until(condition: Callable[[], bool]) -> None:
+    while not condition():
+        await asyncio.sleep(0.2)
