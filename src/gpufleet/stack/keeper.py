@@ -135,7 +135,8 @@ class StackKeeper:
 
     async def _check_selector(self, stack: GPUStack) -> None:
         if jobs := stack.spec.upgrade.wait_for_jobs:
-            query = {"labelSelector": jobs.pod_selector, "limit": "1"}
+            # With a name the API server reads one key, and not every operand in search of a match.
+            query = {"labelSelector": jobs.pod_selector, "fieldSelector": "metadata.name=none"}
             try:
                 await self._client.request("GET", path_of(Pod.KIND, self._world.namespace), query)
             except ApiError as error:
