@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+import jwt
 import pytest
 import sqlalchemy as sql
 from alembic import command
@@ -57,7 +58,7 @@ async def test_minting_and_redeeming_twice_give_one_client_and_no_secret_is_stor
     assert first.enrollment_token_id == token_id_for("lease")
     one, two = await asyncio.gather(*(pool.node.redeem(first.enrollment_token, "pod") for _ in range(2)))
     assert one == two
-    assert (claims_of(one).gpu_type, claims_of(one).gpu_count) == ("h100", 2)
+    assert (claims_of(one).gpu_type, claims_of(one).gpu_count) == ("H100", 2)
     [entry] = (await gate.beat()).clients
     assert (entry.client_id, entry.secret_digest) == (claims_of(one).client_id, secret_digest(one.auth_token))
     assert list(entry.gpus) == gpus(one) == ["GPU-n1-0", "GPU-n1-1"]
@@ -231,13 +232,66 @@ async def test_each_secret_does_only_its_own_job(small):
     assert [host.hostname for host in await small.admin.hosts(zone)] == ["n1"]
 
 
+async def test_a_client_that_knows_only_thunders_format_can_use_every_route(small):
+    async def call(method, path, body=None, token=small.tokens["admin"], expect=200):
+        return await small.server.call(method, f"/api/v1{path}", body, token=token, expect=expect)
+
+    made = await call("POST", "/zones", {"displayName": "US East"}, expect=201)
+    zone = made["zoneId"]
+    assert (made["displayName"], bool(made["orgId"])) == ("US East", True)
+    await call("POST", "/zones", {"displayName": "US East"}, expect=409)
+    targets, listed = f"/zones/{zone}/oversubscription-targets", [{"gpuType": "H100", "oversubscriptionTarget": 2}]
+    stored = await call("PUT", targets, {"oversubscriptionTargets": listed})
+    assert stored == {"oversubscriptionTargets": listed, "defaultOversubscriptionTarget": 1}
+    assert await call("GET", targets) == stored
+
+    for_server = await call("POST", "/enrollment-tokens", {"zoneId": zone, "role": "server"}, expect=201)
+    assert set(for_server) == {"enrollmentTokenId", "enrollmentToken", "orgId", "zoneId", "role", "expiresAt"}
+    asked = {"zoneId": zone, "role": "client", "gpuType": "H100", "gpuCount": 1}
+    minted = [await call("POST", "/enrollment-tokens", asked, expect=201) for _ in range(3)]
+    assert asked.items() <= minted[0].items()
+    # There is no host yet. Such a client enrols all the same, and waits.
+    enrolled = [
+        await call("POST", "/enrollment-tokens/enroll", body, each["enrollmentToken"])
+        for each, body in zip(minted, ({"hostname": "vm"}, {"hostname": None}, None), strict=True)
+    ]
+    claims = jwt.decode(enrolled[0]["jwt"], options={"verify_signature": False})
+    assert claims == {"orgId": made["orgId"], "clientId": claims["clientId"], "gpuType": "H100", "gpuCount": 1}
+    gate = await small.serve("n1", gpus=1, zone="US East")
+
+    async def served():
+        return [bool((await call("GET", "/clients/self", token=each["authToken"]))["servers"]) for each in enrolled]
+
+    assert await served() == [True, True, False]
+    revoked = await call("POST", f"/clients/{claims['clientId']}/revoke")
+    del enrolled[0]
+    assert (await served(), len((await gate.beat()).clients)) == ([True, True], 2)
+    first, *live = (await call("GET", f"/clients?zoneId={zone}"))["clients"]
+    assert (revoked | {"displayName": "vm", "gpuType": "H100", "zoneId": zone}).items() <= first.items()
+    assert ["decommissionedAt" in each for each in live] == [False, False]
+    [counted] = (await call("GET", "/zones"))["zones"]
+    assert (counted["nodeCount"], counted["clientCount"], counted["createdAt"][-1]) == (1, 2, "Z")
+
+    deleted = await call("DELETE", f"/enrollment-tokens/{minted[1]['enrollmentTokenId']}/node")
+    assert set(deleted) == {"enrollmentTokenId", "role", "clientId", "nodeDeleted", "deletedAt"}
+    [host] = (await call("GET", f"/hosts?zoneId={zone}"))["hosts"]
+    assert (host["hostname"], host["gpuCount"], host["status"]) == ("n1", 1, "active")
+    assert set(await call("POST", f"/hosts/{host['hostId']}/revoke")) == {"hostId", "revokedAt"}
+    assert (await call("PUT", targets, {"oversubscriptionTargets": None}))["oversubscriptionTargets"] == []
+    await call("DELETE", f"/zones/{zone}")
+    for token, status in (("wrong", 401), (small.tokens["pool-node"], 403), (small.tokens["admin"], 404)):
+        headers = {"Authorization": f"Bearer {token}"}
+        async with small.server.session.get(f"{small.url}/api/v1{targets}", headers=headers) as reply:
+            assert (reply.status, set(await reply.json())) == (status, {"error", "message"})
+
+
 async def test_bad_input_is_refused_by_name(small):
     gate, zone = await small.serve("n1"), await small.admin.zone_id("a")
     await small.admin.set_targets(zone, [Target("h100", 2)])
     await refused(small.admin.set_targets(zone, [Target("h100", 0)]), 400, "above 0")
     await refused(small.admin.set_targets(zone, [Target("h100", 2), Target("H100", 3)]), 400, "two targets")
     await refused(small.admin.set_targets("nowhere", []), 404, "no zone")
-    await refused(small.admin.ensure_zone("not a label"), 400, "displayName")
+    await refused(small.admin.ensure_zone("a\0"), 400, "displayName")
     await refused(small.node.mint("a", "h100", 0, key="k"), 400, "gpuCount")
     await refused(small.node.mint("b", "h100", 1, key="k"), 404, "no zone 'b'")
     gate.uuids = ["GPU-1", "GPU-1"]

@@ -2,7 +2,7 @@
 
 from contextlib import asynccontextmanager
 
-from gpufleet.pool.protocol import HostHeartbeat, HostGPU
+from gpufleet.pool.protocol import HostGPU, HostHeartbeat
 from gpufleet.pool.registry import Registry
 from tests.hub import support
 

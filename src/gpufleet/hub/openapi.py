@@ -30,7 +30,7 @@ def document(routes: Sequence[Route]) -> dict[str, Any]:
         }
         if route.body:
             limit = f"At most {route.max_bytes // 1024} KiB."
-            operation["requestBody"] = {"required": True, "description": limit, **content[route.body]}
+            operation["requestBody"] = {"required": route.needs_body, "description": limit, **content[route.body]}
         paths.setdefault(route.path, {})[route.method.lower()] = operation
     return {
         "openapi": "3.1.0",

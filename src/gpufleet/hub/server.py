@@ -70,6 +70,7 @@ class Route:
     query: type | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
     max_bytes: int = 256 * 1024
+    needs_body: bool = True
     strict: bool = True  # whether an unknown field is an error
     rate: Rate = Rate(100, 1000)  # noqa: RUF009
     status: int = 200
@@ -108,7 +109,10 @@ def _handler(route: Route, sign_in: SignIn, limiter: Limiter) -> Handler:
             if len(value) > MAX_PARAMETER_LENGTH or not value.isprintable():
                 raise InputError(f"{name[:40]!r} must be at most {MAX_PARAMETER_LENGTH} printable characters")
         query = _query(request, route.query) if route.query else None
-        body = _decode(await _read(request, route.max_bytes), route.body, route.strict) if route.body else None
+        body = None
+        if route.body:
+            data = await _read(request, route.max_bytes)
+            body = _decode(data if data or route.needs_body else b"{}", route.body, route.strict)
         return _json(route.status, await route.handle(Call(caller, body, query, request)))
 
     return handle

@@ -16,6 +16,8 @@ PREFIX = "/api/v1"
 # Headers, so that a registry which does not know them ignores them.
 KEY_HEADER = "Idempotency-Key"
 GROUP_HEADER = "Gpufleet-Group"
+OWNER_HEADER = "Gpufleet-Owner"
+NO_WAIT_HEADER = "Gpufleet-No-Wait"
 
 MAX_GPUS = 256
 MAX_OVERSUBSCRIPTION = 64
@@ -83,11 +85,15 @@ class Zones(Message):
 
 
 class NewZone(Request):
-    display_name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?\Z")]
+    display_name: Annotated[str, Meta(max_length=253)] = ""
 
 
 class InZone(Request):
     zone_id: str = ""
+
+
+class WhichClients(InZone):
+    owner: str = ""  # only its live ones
 
 
 class Target(Message):
@@ -96,7 +102,7 @@ class Target(Message):
 
 
 class NewTargets(Request):
-    oversubscription_targets: Annotated[list[Target], Meta(max_length=256)]
+    oversubscription_targets: Annotated[list[Target], Meta(max_length=256)] | None  # as Go writes an empty list
 
 
 class Targets(Message):
@@ -161,7 +167,9 @@ class Client(Message):
     created_at: Time | None = None
     updated_at: Time | None = None
     decommissioned_at: Time | None = None
-    servers: tuple[Server, ...] = ()
+    servers: tuple[Server, ...] = ()  # none while it waits for GPUs
+    group: str | None = None
+    owner: str | None = None
 
 
 class Clients(Message):
@@ -176,9 +184,9 @@ class RevokedClient(Message):
 class NewToken(Request):
     zone_id: Name
     role: Role
-    gpu_type: Note = ""
-    gpu_count: Annotated[int, Meta(ge=0, le=MAX_GPUS)] = 0
-    expires_in_seconds: Annotated[int, Meta(ge=0, le=MAX_TOKEN_SECONDS)] = 0
+    gpu_type: Note | None = None
+    gpu_count: Annotated[int, Meta(ge=0, le=MAX_GPUS)] | None = None
+    expires_in_seconds: Annotated[int, Meta(ge=0, le=MAX_TOKEN_SECONDS)] | None = None
 
 
 class Token(Message):
@@ -205,7 +213,7 @@ class DeletedToken(Message):
 
 
 class Enrol(Request):
-    hostname: Note = ""
+    hostname: Note | None = None
 
 
 class ClientClaims(Message):

@@ -107,9 +107,14 @@ class Registry:
     async def hosts(self, zone_id: str) -> list[protocol.Host]:
         return (await self._call("GET", f"/hosts?zoneId={_segment(zone_id)}", protocol.Hosts)).hosts or []
 
-    async def clients(self, zone_id: str) -> list[protocol.Client]:
+    async def clients(self, zone_id: str = "") -> list[protocol.Client]:
         """Revoked ones included."""
-        return (await self._call("GET", f"/clients?zoneId={_segment(zone_id)}", protocol.Clients)).clients or []
+        query = zone_id and f"?zoneId={_segment(zone_id)}"
+        return (await self._call("GET", f"/clients{query}", protocol.Clients)).clients or []
+
+    async def live_clients_of(self, owner: str) -> list[protocol.Client]:
+        listed = await self._call("GET", f"/clients?owner={_segment(owner)}", protocol.Clients)
+        return [each for each in listed.clients or () if each.owner == owner]
 
     async def revoke_host(self, host_id: str) -> None:
         await self._send("POST", f"/hosts/{_segment(host_id)}/revoke")
@@ -118,7 +123,7 @@ class Registry:
         await self._send("POST", f"/clients/{_segment(client_id)}/revoke")
 
     async def mint(
-        self, zone: str, gpu_type: str, count: int, *, key: str, group: str = "", seconds: int = 3600
+        self, zone: str, gpu_type: str, count: int, *, key: str, group: str = "", owner: str = "", seconds: int = 3600
     ) -> protocol.Token:
         """A client's token, in the zone of this name, to be redeemed within `seconds`.
 
@@ -127,7 +132,8 @@ class Registry:
         if zone not in self._zone_ids:
             self._zone_ids[zone] = await self.zone_id(zone)
         body = protocol.NewToken(self._zone_ids[zone], protocol.Role.CLIENT, gpu_type, count, seconds)
-        headers = {protocol.KEY_HEADER: key} | ({protocol.GROUP_HEADER: group} if group else {})
+        given = {protocol.KEY_HEADER: key, protocol.GROUP_HEADER: group, protocol.OWNER_HEADER: owner}
+        headers = {name: value for name, value in given.items() if value}
         try:
             return await self._call("POST", "/enrollment-tokens", protocol.Token, body, headers=headers)
         except RegistryError:
@@ -135,10 +141,9 @@ class Registry:
             raise
 
     async def redeem(self, token: str, name: str) -> protocol.Enrolment:
+        body, headers = protocol.Enrol(name), {protocol.NO_WAIT_HEADER: "true"}
         try:
-            return await self._call(
-                "POST", "/enrollment-tokens/enroll", protocol.Enrolment, protocol.Enrol(name), token
-            )
+            return await self._call("POST", "/enrollment-tokens/enroll", protocol.Enrolment, body, token, headers)
         except RegistryError as error:
             raise (NoRoomError(409, str(error)) if error.status == 409 else error) from None
 

@@ -7,83 +7,75 @@ import jwt
 import msgspec
 import sqlalchemy as sql
 
-from gpufleet.hub.database import Packed
 from gpufleet.hub.pool import enrolments as tokens
-from gpufleet.hub.pool import placement, zones
+from gpufleet.hub.pool import offers, placement, zones
 from gpufleet.hub.pool.tables import IS_LIVE_CLIENT, ORGANISATION, Row, enrolments, grants, hosts, moment
 from gpufleet.hub.server import RefusedError
 from gpufleet.pool import protocol
-from gpufleet.pool.protocol import secret_digest
+from gpufleet.pool.protocol import normal_type, secret_digest
 
 
-class _StoredGPU(protocol.Message, gc=False):
-    """Without the checks of a HostGPU, which would be most of a placement's time in a large zone."""
-
-    uuid: str
-    gpu_type: str
-    withheld: str = ""
-
-
-_STORED_GPUS = sql.type_coerce(hosts.c.gpus, Packed(list[_StoredGPU]))
-
-
-def redeem(db: sql.Connection, token: str, name: str, now: float) -> protocol.Enrolment:
+def redeem(db: sql.Connection, token: str, name: str, may_wait: bool, now: float) -> protocol.Enrolment:
     row = tokens.by_token(db, token, now)
     client_id, secret = row.client or f"client-{secrets.token_hex(8)}", tokens.derive(tokens.CLIENT_PREFIX, token)
+    if (problem := _grant(db, row, now)) and not may_wait:
+        raise RefusedError(409, problem)
     this = enrolments.update().where(enrolments.c.id == row.id)
     if not row.client:
-        given = [
-            {"enrolment": row.id, "position": position, "host": offer.host, "gpu": offer.uuid}
-            for position, offer in enumerate(_place(db, row, now))
-        ]
-        db.execute(grants.insert(), given)
-        db.execute(this.values(client=client_id, name=name, redeemed=now))
-    # It differs on a second redemption only if the token was minted again with a new bearer token.
-    if row.secret_digest != secret_digest(secret):
+        db.execute(this.values(client=client_id, name=name, redeemed=now, secret_digest=secret_digest(secret)))
+    elif row.secret_digest != secret_digest(secret):  # the token was minted again, with a new bearer token
         db.execute(this.values(secret_digest=secret_digest(secret)))
         tokens.announce(db, [row.id], now)
     claims = msgspec.to_builtins(protocol.ClientClaims(ORGANISATION, client_id, row.gpu_type, row.gpu_count))
-    return protocol.Enrolment(secret, jwt.encode(claims, secret), _servers(db, enrolments.c.id == row.id)[row.id])
+    servers = _servers(db, enrolments.c.id == row.id).get(row.id, ())
+    return protocol.Enrolment(secret, jwt.encode(claims, secret), servers)
 
 
-def _place(db: sql.Connection, wanted: Row, now: float) -> list[placement.Offer]:
-    zone = zones.find(db, wanted.zone)
-    target, offers = zone.targets.get(wanted.gpu_type, 1), _offers(db, wanted.zone, wanted.gpu_type, now)
-    if shared := _of_group(db, wanted):
-        offered = {(offer.host, offer.uuid): offer for offer in offers}
-        if all(each in offered for each in shared):
-            return [offered[each] for each in shared]
-        problem = "the GPUs that its claim already has take no new client"
-    elif not (problem := placement.shortfall(offers, wanted.gpu_count, target)):
-        return placement.choose(offers, wanted.gpu_count, target)
-    raise RefusedError(409, f"no room yet among the {wanted.gpu_type} GPUs of zone {zone.name}: {problem}")
+def try_again(db: sql.Connection, secret: str, now: float) -> protocol.Client:
+    """For a client that waits for GPUs."""
+    if row := db.execute(sql.select(enrolments).where(_has_secret(secret))).first():
+        _grant(db, row, now)
+    return by_secret(db, secret)
 
 
-def _offers(db: sql.Connection, zone_id: str, gpu_type: str, now: float) -> list[placement.Offer]:
-    counted = (
-        sql.select(grants.c.host, grants.c.gpu, sql.func.count(enrolments.c.group_id.distinct()))
-        .join(enrolments)
-        .join(hosts)
-        .where(hosts.c.zone == zone_id)
-        .group_by(grants.c.host, grants.c.gpu)
-    )
-    users = {(host, gpu): count for host, gpu, count in db.execute(counted)}
-    heard = sql.select(hosts.c.id, _STORED_GPUS).where(
-        hosts.c.zone == zone_id, hosts.c.seen > now - protocol.SILENT_AFTER_SECONDS
-    )
-    return [
-        placement.Offer(users.get((host, gpu.uuid), 0), host, gpu.uuid)
-        for host, gpus in db.execute(heard)
-        for gpu in gpus
-        if gpu.gpu_type == gpu_type and not gpu.withheld
-    ]
+def _grant(db: sql.Connection, wanted: Row, now: float) -> str:
+    """Gives it GPUs if it has none, or says why not."""
+    if db.execute(sql.select(grants.c.host).where(grants.c.enrolment == wanted.id).limit(1)).first():
+        return ""
+    zone, gpu_type, count = zones.find(db, wanted.zone), normal_type(wanted.gpu_type), wanted.gpu_count
+    target, loads = zones.targets_of(zone).of(gpu_type), offers.loads_in(db, zone.id, gpu_type, now)
+    no_room = f"no room yet among the {gpu_type} GPUs of zone {zone.name}"
+
+    def offered_by(host_ids: set[str]) -> list[placement.Offer]:
+        found = offers.of_hosts(db, host_ids)
+        return [offer for host in sorted(host_ids) for offer in found.get((host, gpu_type), ())]
+
+    if given := _of_group(db, wanted):
+        heard = {host for host, _ in given} & {load.host for load in loads}
+        if not set(given) <= {(offer.host, offer.uuid) for offer in offered_by(heard)}:
+            return f"{no_room}: the GPUs that its claim already has take no new client"
+    elif problem := placement.shortfall(loads, count, target):
+        return f"{no_room}: {problem}"
+    else:
+        chosen = placement.choose(offered_by(placement.shortlist(loads, count)), count, target)
+        given = [(offer.host, offer.uuid) for offer in chosen]
+    rows = [{"enrolment": wanted.id, "position": at, "host": host, "gpu": gpu} for at, (host, gpu) in enumerate(given)]
+    db.execute(grants.insert(), rows)
+    offers.recount(db, {host for host, _ in given})
+    tokens.announce(db, [wanted.id], now)
+    return ""
 
 
 def _of_group(db: sql.Connection, wanted: Row) -> list[tuple[str, str]]:
-    alike = (enrolments.c[name] == wanted._mapping[name] for name in ("group_id", "zone", "gpu_type", "gpu_count"))
-    sibling = sql.select(enrolments.c.id).where(IS_LIVE_CLIENT, *alike).limit(1).scalar_subquery()
-    rows = db.execute(sql.select(grants).where(grants.c.enrolment == sibling).order_by(grants.c.position))
-    return [(row.host, row.gpu) for row in rows]
+    """The GPUs of a client of its group that asked for the same."""
+    query = sql.select(grants, *enrolments.c["zone", "gpu_type", "gpu_count"]).join(enrolments)
+    rows = db.execute(query.where(enrolments.c.group_id == wanted.group_id).order_by(grants.c.position))
+    alike = [row for row in rows if _terms(row) == _terms(wanted)]
+    return [(row.host, row.gpu) for row in alike if row.enrolment == alike[0].enrolment]
+
+
+def _terms(row: Row) -> tuple[str, str, int]:
+    return row.zone, normal_type(row.gpu_type), row.gpu_count
 
 
 def _servers(db: sql.Connection, which: sql.ColumnElement[bool]) -> dict[str, tuple[protocol.Server, ...]]:
@@ -112,17 +104,25 @@ def _described(db: sql.Connection, which: sql.ColumnElement[bool]) -> list[proto
             updated_at=moment(row.revoked or row.redeemed),
             decommissioned_at=moment(row.revoked),
             servers=servers.get(row.id, ()),
+            group=row.group_id,
+            owner=row.owner,
         )
         for row in rows
     ]
 
 
-def listed(db: sql.Connection, zone_id: str) -> protocol.Clients:
-    return protocol.Clients(_described(db, enrolments.c.zone == zones.find(db, zone_id).id if zone_id else sql.true()))
+def listed(db: sql.Connection, wanted: protocol.WhichClients) -> protocol.Clients:
+    in_zone = enrolments.c.zone == zones.find(db, wanted.zone_id).id if wanted.zone_id else sql.true()
+    owned = (enrolments.c.owner == wanted.owner, IS_LIVE_CLIENT) if wanted.owner else ()
+    return protocol.Clients(_described(db, sql.and_(in_zone, *owned)))
+
+
+def _has_secret(secret: str) -> sql.ColumnElement[bool]:
+    return sql.and_(enrolments.c.secret_digest == secret_digest(secret), IS_LIVE_CLIENT)
 
 
 def by_secret(db: sql.Connection, secret: str) -> protocol.Client:
-    if found := _described(db, sql.and_(enrolments.c.secret_digest == secret_digest(secret), IS_LIVE_CLIENT)):
+    if found := _described(db, _has_secret(secret)):
         return found[0]
     raise RefusedError(401, "the client is unknown or revoked")
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import sqlalchemy as sql
 
 from gpufleet.api.errors import InputError
-from gpufleet.hub.pool import zones
+from gpufleet.hub.pool import offers, zones
 from gpufleet.hub.pool.tables import ORGANISATION, Row, enrolments, grants, hosts, moment
 from gpufleet.hub.server import RefusedError
 from gpufleet.pool import protocol
@@ -24,6 +24,7 @@ class Minter(NamedTuple):
     bearer: str
     key: str | None
     group: str | None
+    owner: str | None
 
 
 def derive(prefix: str, secret: str, purpose: str = "") -> str:
@@ -32,8 +33,9 @@ def derive(prefix: str, secret: str, purpose: str = "") -> str:
 
 
 def mint(db: sql.Connection, minter: Minter, wanted: protocol.NewToken, now: float) -> protocol.Token:
-    gpu_type = protocol.normal_type(wanted.gpu_type)
-    if wanted.role is Role.CLIENT and not (gpu_type and wanted.gpu_count):
+    for_client = wanted.role is Role.CLIENT
+    gpu_type, count = ((wanted.gpu_type or "").strip(), wanted.gpu_count) if for_client else (None, None)
+    if for_client and not (gpu_type and count):
         raise InputError("a client's token needs gpuType and gpuCount")
     zones.find(db, wanted.zone_id)
     token_id = protocol.token_id_for(minter.key or secrets.token_hex(32))
@@ -43,11 +45,11 @@ def mint(db: sql.Connection, minter: Minter, wanted: protocol.NewToken, now: flo
         "minted_by": minter.name,
         "zone": wanted.zone_id,
         "gpu_type": gpu_type,
-        "gpu_count": wanted.gpu_count,
+        "gpu_count": count,
         "group_id": minter.group or token_id,
     }
     expires = now + (wanted.expires_in_seconds or DEFAULT_SECONDS)
-    renewed = {"token_digest": secret_digest(token), "expires": expires}
+    renewed = {"token_digest": secret_digest(token), "expires": expires, "owner": minter.owner}
     if not (old := by_id(db, token_id)):
         db.execute(enrolments.insert().values(id=token_id, created=now, **terms, **renewed))
     elif old.revoked is not None:
@@ -56,9 +58,7 @@ def mint(db: sql.Connection, minter: Minter, wanted: protocol.NewToken, now: flo
         raise RefusedError(409, "this key has minted another kind of token, or one under another token's name")
     else:
         db.execute(enrolments.update().where(enrolments.c.id == token_id).values(**renewed))
-    return protocol.Token(
-        token_id, token, ORGANISATION, wanted.zone_id, wanted.role, gpu_type, wanted.gpu_count, moment(expires)
-    )
+    return protocol.Token(token_id, token, ORGANISATION, wanted.zone_id, wanted.role, gpu_type, count, moment(expires))
 
 
 def by_id(db: sql.Connection, token_id: str) -> Row | None:
@@ -81,7 +81,9 @@ def revoke(db: sql.Connection, which: sql.ColumnElement[bool], now: float) -> No
     chosen = sql.select(enrolments.c.id).where(which).correlate(None)
     db.execute(enrolments.update().where(which, enrolments.c.revoked.is_(None)).values(revoked=now))
     announce(db, chosen, now)
+    freed = set(db.execute(sql.select(grants.c.host).where(grants.c.enrolment.in_(chosen))).scalars())
     db.execute(grants.delete().where(grants.c.enrolment.in_(chosen)))
+    offers.recount(db, freed)
 
 
 def bar(db: sql.Connection, token_id: str, now: float) -> None:

@@ -8,7 +8,7 @@ import sqlalchemy as sql
 
 from gpufleet.api.errors import InputError
 from gpufleet.hub.pool import enrolments as tokens
-from gpufleet.hub.pool import zones
+from gpufleet.hub.pool import offers, zones
 from gpufleet.hub.pool.tables import Row, enrolments, grants, hosts, moment
 from gpufleet.hub.server import RefusedError
 from gpufleet.pool import protocol
@@ -66,6 +66,8 @@ def record(db: sql.Connection, secret: str, offer: dict[str, object], now: float
     """The roster then has every client that a withheld GPU will ever get."""
     host = by_secret(db, secret)
     db.execute(hosts.update().where(hosts.c.id == host.id).values(seen=now, **offer))
+    if host.gpus != offer["gpus"]:
+        offers.recount(db, [host.id])
     return _roster(db, host)
 
 

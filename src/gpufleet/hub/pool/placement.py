@@ -1,5 +1,6 @@
 """Which GPUs a new client gets."""
 
+import heapq
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,15 +17,42 @@ class Offer(NamedTuple):
     uuid: str
 
 
-def shortfall(offers: Sequence[Offer], count: int, target: float) -> str:
+class Load(NamedTuple):
+    """A host's offers of one type, added up."""
+
+    host: str
+    offered: int
+    idle: int
+    used: int
+
+
+def load_of(offers: Sequence[Offer]) -> Load:
+    users = [offer.users for offer in offers]
+    return Load(offers[0].host, len(users), users.count(0), sum(users))
+
+
+def shortfall(loads: Sequence[Load], count: int, target: float) -> str:
     """Why there is no room, if there is none.
 
     Only the pool's total is limited. The scheduler counts nothing else, so a limit on each GPU would strand claims.
     """
-    if count > len(offers):
-        return f"it needs {count} distinct GPUs, and hosts offer {len(offers)}"
-    used, room = sum(offer.users for offer in offers), slots(len(offers), target)
+    offered, used = sum(load.offered for load in loads), sum(load.used for load in loads)
+    if count > offered:
+        return f"it needs {count} distinct GPUs, and hosts offer {offered}"
+    room = slots(offered, target)
     return f"it needs {count}, and {used} of {room} slots are in use" if used + count > room else ""
+
+
+def shortlist(loads: Sequence[Load], count: int) -> set[str]:
+    """The few hosts to choose among. They have `count` GPUs, and that many idle ones if the pool has."""
+    if roomy := [(load.idle, load.host) for load in loads if load.idle >= count]:
+        return {min(roomy)[1]}
+
+    def busyness(load: Load) -> tuple[int, float, str]:
+        return -load.idle, load.used / load.offered, load.host
+
+    large = (load for load in loads if load.offered >= count)
+    return {load.host for each in (loads, large) for load in heapq.nsmallest(count, each, key=busyness)}
 
 
 def choose(offers: Sequence[Offer], count: int, target: float) -> list[Offer]:

@@ -2,11 +2,12 @@
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 from typing import Any, TypeVar
 
+import msgspec
 import sqlalchemy as sql
 import structlog
 
@@ -25,7 +26,9 @@ _MINTERS = {wire.Role.CLIENT: (ADMIN, NODE, OPERATOR), wire.Role.SERVER: (ADMIN,
 _MINT_HEADERS = {
     wire.KEY_HEADER: "The same key gives the same token, whose id is et- and the first 32 digits of the key's SHA-256.",
     wire.GROUP_HEADER: "Clients of one group get the same GPUs, and count once.",
+    wire.OWNER_HEADER: "Who is to clean up after the client, and finds it with GET /clients?owner=.",
 }
+_REDEEM_HEADERS = {wire.NO_WAIT_HEADER: "With true, a full pool answers 409, and the token stays unspent."}
 # A whole fleet calls under one name.
 _FLEET_RATE = Rate(2000, 20_000)
 
@@ -48,8 +51,21 @@ def routes(upkeep: Upkeep) -> list[Route]:
     return [*_for_admins(upkeep), *_for_nodes(upkeep)]
 
 
-def _route(method: str, path: str, *more: Any, **options: Any) -> Route:
-    return replace(Route(method, wire.PREFIX + path, *more, **options), rate=_FLEET_RATE)
+def _route(method: str, path: str, handle: Callable[[Call], Awaitable[object]], *more: Any, **options: Any) -> Route:
+    @wraps(handle)
+    async def answer(call: Call) -> object:
+        return _without_nulls(msgspec.to_builtins(await handle(call)))
+
+    return replace(Route(method, wire.PREFIX + path, answer, *more, **options), rate=_FLEET_RATE)
+
+
+def _without_nulls(reply: dict[str, Any]) -> dict[str, Any]:
+    """In Thunder's format a live client is one that lacks decommissionedAt."""
+    return {
+        name: list(map(_without_nulls, value)) if isinstance(value, list) else value
+        for name, value in reply.items()
+        if value is not None
+    }
 
 
 async def _write(upkeep: Upkeep, work: Callable[..., T], *arguments: object) -> T:
@@ -75,7 +91,7 @@ def _for_admins(upkeep: Upkeep) -> list[Route]:
         return await read(zones.targets, call["zone"])
 
     async def set_targets(call: Call) -> wire.Targets:
-        return await upkeep.database.write(zones.set_targets, call["zone"], call.body.oversubscription_targets)
+        return await upkeep.database.write(zones.set_targets, call["zone"], call.body.oversubscription_targets or [])
 
     async def list_hosts(call: Call) -> wire.Hosts:
         return await read(hosts.listed, call.query.zone_id, time.time())
@@ -86,7 +102,7 @@ def _for_admins(upkeep: Upkeep) -> list[Route]:
         return revoked
 
     async def list_clients(call: Call) -> wire.Clients:
-        return await read(clients.listed, call.query.zone_id)
+        return await read(clients.listed, call.query)
 
     async def revoke_client(call: Call) -> wire.RevokedClient:
         revoked = await write(clients.revoke, call["client"])
@@ -99,10 +115,10 @@ def _for_admins(upkeep: Upkeep) -> list[Route]:
         _route("POST", "/zones", create_zone, "Create a zone", (ADMIN, GATE), wire.Zone, wire.NewZone, status=201),
         _route("DELETE", "/zones/{zone}", delete_zone, "Delete a zone that has no hosts", (ADMIN,), wire.Zone),
         _route("GET", targets, get_targets, "Show a zone's oversubscription", _READERS, wire.Targets),
-        _route("PUT", targets, set_targets, "Replace it", (ADMIN,), wire.Targets, wire.NewTargets),
+        _route("PUT", targets, set_targets, "Replace it", (ADMIN,), wire.Targets, wire.NewTargets, strict=False),
         _route("GET", "/hosts", list_hosts, "List serving hosts", _READERS, wire.Hosts, query=wire.InZone),
         _route("POST", "/hosts/{host}/revoke", revoke_host, "End a host and its clients", (ADMIN,), wire.RevokedHost),
-        _route("GET", "/clients", list_clients, "List clients", _READERS, wire.Clients, query=wire.InZone),
+        _route("GET", "/clients", list_clients, "List clients", _READERS, wire.Clients, query=wire.WhichClients),
         _route("POST", "/clients/{client}/revoke", revoke_client, "End a client", revokers, wire.RevokedClient),
     ]
 
@@ -116,7 +132,7 @@ def _for_nodes(upkeep: Upkeep) -> list[Route]:
             raise RefusedError(403, f"a {role}'s token needs a token of scope {' or '.join(_MINTERS[role])}")
         given = [call.http.headers.get(name) for name in _MINT_HEADERS]
         if not all(value is None or re.fullmatch(r"[ -~]{1,255}", value) for value in given):
-            raise InputError(f"{' and '.join(_MINT_HEADERS)} must be 1 to 255 printable ASCII characters")
+            raise InputError(f"{', '.join(_MINT_HEADERS)} must each be 1 to 255 printable ASCII characters")
         return await write(enrolments.mint, enrolments.Minter(call.caller.name, call.token, *given), call.body)
 
     async def delete_enrolment(call: Call) -> wire.DeletedToken:
@@ -127,10 +143,12 @@ def _for_nodes(upkeep: Upkeep) -> list[Route]:
         return deleted
 
     async def redeem(call: Call) -> wire.Enrolment:
-        return await write(clients.redeem, call.token, call.body.hostname)
+        may_wait = call.http.headers.get(wire.NO_WAIT_HEADER, "").lower() != "true"
+        return await write(clients.redeem, call.token, call.body.hostname or "", may_wait)
 
     async def discover(call: Call) -> wire.Client:
-        return await read(clients.by_secret, call.token)
+        client = await read(clients.by_secret, call.token)
+        return client if client.servers else await write(clients.try_again, call.token)
 
     async def enrol_host(call: Call) -> wire.HostEnrolment:
         enrolled = await write(hosts.enrol, call.token, call.body.hostname)
@@ -155,7 +173,17 @@ def _for_nodes(upkeep: Upkeep) -> list[Route]:
             "POST", tokens, mint, "Mint a token", minters, wire.Token, wire.NewToken, headers=_MINT_HEADERS, status=201
         ),
         route("DELETE", tokens + "/{token}/node", delete_enrolment, "End it and its user", revokers, wire.DeletedToken),
-        route("POST", tokens + "/enroll", redeem, "Redeem it for GPUs", client_token, wire.Enrolment, wire.Enrol),
+        route(
+            "POST",
+            tokens + "/enroll",
+            redeem,
+            "Redeem it for GPUs",
+            client_token,
+            wire.Enrolment,
+            wire.Enrol,
+            headers=_REDEEM_HEADERS,
+            needs_body=False,
+        ),
         route("GET", "/clients/self", discover, "Find a client's own servers", ("client",), wire.Client),
         route("POST", "/hosts/enroll", enrol_host, "Enrol a host", server_token, wire.HostEnrolment, wire.EnrolHost),
         route(

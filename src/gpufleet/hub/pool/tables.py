@@ -49,6 +49,7 @@ enrolments = sql.Table(
     # These are empty if it was revoked before it was minted.
     sql.Column("token_digest", sql.Text, unique=True),
     sql.Column("minted_by", sql.Text),
+    sql.Column("owner", sql.Text),
     sql.Column("zone", sql.Text, index=True),
     sql.Column("gpu_type", sql.Text),
     sql.Column("gpu_count", sql.Integer),
@@ -67,6 +68,17 @@ grants = sql.Table(
     sql.Column("position", sql.Integer, primary_key=True),
     sql.Column("host", sql.Text, sql.ForeignKey("pool_hosts.id"), nullable=False, index=True),
     sql.Column("gpu", sql.Text, nullable=False),
+)
+
+# It follows from hosts and grants, and saves a placement from reading every GPU of its zone under the write lock.
+loads = sql.Table(
+    "pool_loads",
+    metadata,
+    sql.Column("host", sql.Text, sql.ForeignKey("pool_hosts.id", ondelete="CASCADE"), primary_key=True),
+    sql.Column("gpu_type", sql.Text, primary_key=True),
+    sql.Column("offered", sql.Integer, nullable=False),
+    sql.Column("idle", sql.Integer, nullable=False),
+    sql.Column("used", sql.Integer, nullable=False),
 )
 
 IS_LIVE_CLIENT = sql.and_(enrolments.c.client.is_not(None), enrolments.c.revoked.is_(None))

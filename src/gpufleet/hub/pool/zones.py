@@ -28,12 +28,14 @@ def listed(db: sql.Connection) -> protocol.Zones:
 
 
 def create(db: sql.Connection, name: str, now: float) -> protocol.Zone:
+    zone_id = f"zone-{secrets.token_hex(8)}"
+    if not (name := name.strip() or zone_id).isprintable():
+        raise InputError("displayName must be printable")
     names = db.execute(sql.select(zones.c.name)).scalars().all()
     if name in names:
         raise RefusedError(409, f"there is already a zone {name}")
     if len(names) >= MAX_ZONES:
         raise RefusedError(422, f"a hub holds at most {MAX_ZONES} zones")
-    zone_id = f"zone-{secrets.token_hex(8)}"
     db.execute(zones.insert().values(id=zone_id, name=name, created=now, targets={}))
     return protocol.Zone(zone_id, name, ORGANISATION, created_at=moment(now))
 
@@ -49,16 +51,21 @@ def delete(db: sql.Connection, zone_id: str, now: float) -> protocol.Zone:
 
 
 def targets(db: sql.Connection, zone_id: str) -> protocol.Targets:
-    return protocol.Targets([protocol.Target(*each) for each in sorted(find(db, zone_id).targets.items())], 1)
+    return targets_of(find(db, zone_id))
+
+
+def targets_of(zone: Row) -> protocol.Targets:
+    return protocol.Targets([protocol.Target(*each) for each in zone.targets.items()], 1)
 
 
 def set_targets(db: sql.Connection, zone_id: str, wanted: list[protocol.Target]) -> protocol.Targets:
+    """A type keeps its spelling, though its letter case means nothing."""
     by_type: dict[str, float] = {}
     for target in wanted:
-        gpu_type = protocol.normal_type(target.gpu_type)
+        gpu_type = target.gpu_type.strip()
         if not (0 < len(gpu_type) <= 253 and gpu_type.isascii() and gpu_type.isprintable()):
             raise InputError("a GPU type is 1 to 253 printable ASCII characters")
-        if gpu_type in by_type:
+        if protocol.normal_type(gpu_type) in map(protocol.normal_type, by_type):
             raise InputError(f"{gpu_type} has two targets")
         if not 0 < target.oversubscription_target <= protocol.MAX_OVERSUBSCRIPTION:
             raise InputError(f"the target for {gpu_type} must be above 0 and at most {protocol.MAX_OVERSUBSCRIPTION}")

@@ -39,7 +39,7 @@ def upgrade() -> None:
         *(sql.Column(name, sql.Double) for name in ("revoked", "redeemed")),
         *(sql.Column(name, sql.Text, unique=True) for name in ("token_digest", "client", "secret_digest")),
         *(sql.Column(name, sql.Text, index=True) for name in ("zone", "group_id")),
-        *(sql.Column(name, sql.Text) for name in ("minted_by", "gpu_type", "name")),
+        *(sql.Column(name, sql.Text) for name in ("minted_by", "owner", "gpu_type", "name")),
         sql.Column("gpu_count", sql.Integer),
     )
     op.create_table(
@@ -48,4 +48,10 @@ def upgrade() -> None:
         sql.Column("position", sql.Integer, primary_key=True),
         sql.Column("host", sql.Text, sql.ForeignKey("pool_hosts.id"), nullable=False, index=True),
         *_required(sql.Text, "gpu"),
+    )
+    op.create_table(
+        "pool_loads",
+        sql.Column("host", sql.Text, sql.ForeignKey("pool_hosts.id", ondelete="CASCADE"), primary_key=True),
+        sql.Column("gpu_type", sql.Text, primary_key=True),
+        *_required(sql.Integer, "offered", "idle", "used"),
     )
