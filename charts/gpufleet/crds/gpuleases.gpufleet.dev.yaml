@@ -47,7 +47,9 @@ spec:
 
           It holds no secret. Deleting it ends nothing: it stays until its claim is released and its credentials are revoked.
 
-          If the claim asks for a guest Secret, condition `GuestSecretReady` says whether that is written, or why not.'
+          If the claim asks for a guest Secret, condition `GuestSecretReady` says whether that is written, or why not.
+
+          Condition `GPUsLost` appears if its client is revoked, or a host of its GPUs is silent or no longer has them.'
         type: object
         properties:
           spec:

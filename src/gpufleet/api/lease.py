@@ -13,6 +13,7 @@ LEASE_FINALIZER = f"{POOL_DRIVER}/revoke"
 # The operator's own, for the guest's token and Secret.
 GUEST_FINALIZER = f"{POOL_DRIVER}/guest"
 GUEST_READY = "GuestSecretReady"
+GPUS_LOST = "GPUsLost"
 
 
 def lease_name(claim_uid: str, node: str) -> str:
@@ -69,6 +70,7 @@ class GPULease(Object, kw_only=True):
 
     It holds no secret. Deleting it ends nothing: it stays until its claim is released and its credentials are revoked.
     If the claim asks for a guest Secret, condition `GuestSecretReady` says whether that is written, or why not.
+    Condition `GPUsLost` appears if its client is revoked, or a host of its GPUs is silent or no longer has them.
     """
 
     KIND = Kind(API_VERSION, "GPULease", "gpuleases")

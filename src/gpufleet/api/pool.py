@@ -11,12 +11,16 @@ DEFAULT_ZONE_LABEL = "topology.kubernetes.io/zone"
 # Of each device. The zone is its name in the registry and on Nodes; the type is in upper case.
 ZONE_ATTRIBUTE = "zone"
 TYPE_ATTRIBUTE = "gpu_type"
+# The pool's DeviceClasses select only open slots. The others wait their turn.
+STATE_ATTRIBUTE, OPEN, SPARE = "state", "open", "spare"
 
 # On slices. The values are slugs.
 ZONE_LABEL = f"{POOL_DRIVER}/zone"
 TYPE_LABEL = f"{POOL_DRIVER}/gpu-type"
 # On slices: a `Supply`, as JSON.
 SUPPLY_ANNOTATION = f"{POOL_DRIVER}/supply"
+# On slices: this cluster's id, which its nodes give the registry as the owner of their clients.
+CLUSTER_ANNOTATION = f"{POOL_DRIVER}/cluster"
 
 PARAMETERS_API_VERSION = API_VERSION
 PARAMETERS_KIND = "PoolParameters"

@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+import time
 from contextlib import asynccontextmanager, suppress
 
 import msgspec
@@ -11,10 +12,11 @@ import yaml
 
 from gpufleet.api.config import Secret
 from gpufleet.api.core import Event, Node, Pod
-from gpufleet.api.lease import LEASE_FINALIZER, GPULease, GPULeaseSpec, LeasedClaim, lease_name
+from gpufleet.api.lease import LEASE_FINALIZER, GPULease, GPULeaseSpec, LeaseConsumer, LeasedClaim, lease_name
 from gpufleet.api.meta import Metadata
-from gpufleet.api.pool import DEFAULT_ZONE_LABEL, POOL_DRIVER, ZONE_LABEL, guest_secret_name
+from gpufleet.api.pool import CLUSTER_ANNOTATION, DEFAULT_ZONE_LABEL, POOL_DRIVER, ZONE_LABEL, guest_secret_name
 from gpufleet.api.resource import ResourceClaim
+from gpufleet.hub.pool import tables
 from gpufleet.kube.client import Client, path_of
 from gpufleet.kube.finalizers import remove_finalizer
 from gpufleet.kube.process import Process
@@ -25,6 +27,7 @@ from gpufleet.pool.operator.slices import DeviceClass, PoolSlice
 from gpufleet.pool.operator.supply import pool_name
 from gpufleet.pool.protocol import Target
 from gpufleet.pool.registry import RegistryError, claims_of
+from gpufleet.usage import remote
 from tests.chart.test_chart import rendered
 from tests.pool.hub import running_hub
 from tests.support import CHART, ROOT, eventually, free_port, install_crds, kubectl, unique
@@ -42,6 +45,7 @@ def plane(tmp_path_factory):
         rights = [each for each in plane.chart if "Role" in each["kind"] and "operator" in each["metadata"]["name"]]
         kubectl(plane.kubeconfig, "apply", "-f", "-", input=yaml.safe_dump_all(rights))
         plane.as_operator = plane.kubeconfig_for("operator", "system:serviceaccount:kube-system:gpufleet-operator")
+        plane.id = kubectl(plane.kubeconfig, "get", "namespace", "kube-system", "-o", "jsonpath={.metadata.uid}").stdout
         yield plane
 
 
@@ -63,7 +67,8 @@ class World:
             async with Client("gpufleet-operator", self.plane.as_operator) as client, asyncio.TaskGroup() as tasks:
                 client.before_write = count_write
                 process = Process(client, tasks, 90)
-                options = PoolSettings(**{"poll_seconds": 0.1, "orphan_grace_seconds": 3600} | settings)
+                defaults = {"poll_seconds": 0.1, "audit_seconds": 0.1, "orphan_grace_seconds": 3600}
+                options = PoolSettings(**defaults | settings)
                 await run.run(process, process.watch(Node), registry, options)
 
         registry = self.hub.registry("pool-operator")
@@ -120,13 +125,13 @@ class World:
             "PATCH", path, body={"status": {"allocation": allocation}}, content_type="application/merge-patch+json"
         )
 
-    async def lease(self, claim, node, *, record=True, guest=False):
+    async def lease(self, claim, node, *, record=True, guest=False, owner=None):
         """As the driver makes one. Without `record`, it was killed before it stored the ids."""
         named = LeasedClaim(claim.metadata.namespace, claim.name, claim.metadata.uid)
-        spec = GPULeaseSpec(named, node.name, self.zone, "H100", 1, guest_secret=guest)
+        spec = GPULeaseSpec(named, node.name, self.zone, "H100", 1, (LeaseConsumer(claim.name[:50], "uid"),), guest)
         metadata = Metadata(name=lease_name(named.uid, node.name), finalizers=(LEASE_FINALIZER,))
         lease = await self.client.create(GPULease, GPULease(metadata=metadata, spec=spec).manifest())
-        enrolment = await self.hub.enrol(lease.mint_key, zone=self.zone, group=named.uid)
+        enrolment = await self.hub.enrol(lease.mint_key, zone=self.zone, group=named.uid, owner=owner or self.plane.id)
         changes = {"spec": {"clientId": claims_of(enrolment).client_id}}
         return await self.client.patch(lease, changes) if record else lease
 
@@ -136,7 +141,7 @@ class World:
 
         await eventually(none_is_left)
 
-    async def guest_is(self, lease, reason):
+    async def reports(self, lease, reason):
         async def reached():
             return reason in [each.reason for each in (await self.client.get(GPULease, lease.name)).status.conditions]
 
@@ -164,16 +169,10 @@ async def test_the_charts_operator_publishes_a_pool_that_the_scheduler_uses(worl
     here = [f"--pool-registry={world.hub.url}", f"--pool-token-file={world.hub.token_file('pool-operator')}"]
     here += [f"--listen=127.0.0.1:{free_port()}", f"--kubeconfig={world.plane.as_operator}"]
     await world.hub.serve("n1", gpus=3, zone=world.zone)
+    await world.hub.admin.set_targets(await world.hub.admin.zone_id(world.zone), [Target("h100", 2)])
     elsewhere, no_driver, node = await world.node("elsewhere"), await world.node(), await world.node()
     for each in (elsewhere, node):
         await world.client.patch(each, {"metadata": {"labels": {"kubernetes.io/os": "linux"}}})
-    with subprocess.Popen([sys.executable, "-m", "gpufleet", *arguments, *here]) as process:
-        try:
-            [published] = await world.published(3)
-            await eventually(lambda: world.client.get(DeviceClass, f"h100.{POOL_DRIVER}"))
-        finally:
-            process.terminate()
-    assert "linux" in str(published.spec.node_selector)
 
     async def pod(name, **spec):
         spec = {"containers": [{"name": "main", "image": "busybox"}]} | spec
@@ -185,14 +184,27 @@ async def test_the_charts_operator_publishes_a_pool_that_the_scheduler_uses(worl
     async def unschedulable():
         return "Unschedulable" in str((await world.client.get(Pod, "large", "default")).status.conditions)
 
-    await pod("large", resourceClaims=[{"name": "gpu", "resourceClaimName": (await world.claim(count=4)).name}])
-    await eventually(unschedulable)
-    kubectl(world.plane.kubeconfig, "create", "-f", ROOT / "examples/pool-pod.yaml")
-    await pod(
-        "limits", containers=[{"name": "main", "image": "busybox", "resources": {"limits": {f"{POOL_DRIVER}/h100": 1}}}]
-    )
-    for name in ("pool-pod", "limits"):
-        assert await eventually(lambda name=name: node_of(name)) == node.name != no_driver.name
+    async def claiming(name, count):
+        claim = await world.claim(count=count)
+        await pod(name, resourceClaims=[{"name": "gpu", "resourceClaimName": claim.name}])
+
+    with subprocess.Popen([sys.executable, "-m", "gpufleet", *arguments, *here]) as process:
+        try:
+            [published] = await world.published(6)
+            assert "linux" in str(published.spec.node_selector)
+            assert published.metadata.annotations[CLUSTER_ANNOTATION] == world.plane.id
+            await eventually(lambda: world.client.get(DeviceClass, f"h100.{POOL_DRIVER}"))
+            # There are six slots, but not four GPUs.
+            await claiming("large", 4)
+            await eventually(unschedulable)
+            kubectl(world.plane.kubeconfig, "create", "-f", ROOT / "examples/pool-pod.yaml")
+            limits = {"limits": {f"{POOL_DRIVER}/h100": 1}}
+            await pod("limits", containers=[{"name": "main", "image": "busybox", "resources": limits}])
+            await claiming("sharing", 3)
+            for name in ("pool-pod", "limits", "sharing"):
+                assert await eventually(lambda name=name: node_of(name)) == node.name != no_driver.name
+        finally:
+            process.terminate()
     assert not await node_of("large")
 
 
@@ -228,13 +240,13 @@ async def test_shrinking_never_drops_an_allocated_slot(world):
     async with world.operator():
         await world.published(4)
         await gate.beat(withheld=[0, 1])
-        assert (await world.published(2))[0].slots == ["h100-0", "h100-3"]
+        assert (await world.published(2))[0].slots.keys() == {"h100-0", "h100-3"}
         # The scheduler chose this one from the slice as it was.
         late = await world.claim("h100-2")
         await world.hub.admin.revoke_host(gate.id)
 
         async def holds(*slots):
-            return (await world.published(hosts=0))[0].slots == list(slots)
+            return (await world.published(hosts=0))[0].slots.keys() == set(slots)
 
         await eventually(lambda: holds("h100-2", "h100-3"))
         await world.client.delete(before_start)
@@ -274,12 +286,52 @@ async def test_orphans_are_revoked_and_removed_after_the_grace_period(world):
     assert f"revoked the lease, as its node {lost.name} is gone" in notes
 
 
+async def test_a_client_whose_lease_was_stripped_ends_after_its_claim_and_no_other_does(world):
+    await world.hub.serve("n1", zone=world.zone)
+    node, running, ended = await world.node(), await world.claim("h100-0"), await world.claim("h100-1")
+    leases = [await world.lease(claim, node) for claim in (running, ended)]
+    for lease in leases:
+        await world.client.delete(await world.client.patch(lease, {"metadata": {"finalizers": []}}))
+    await world.client.delete(ended)
+    await world.hub.enrol("by hand", zone=world.zone)
+    await world.hub.enrol("of another cluster", zone=world.zone, group="claim", owner="another")
+
+    async def only_one_ended():
+        return await world.clients() == sorted([leases[0].mint_key, "by hand", "of another cluster"])
+
+    async with world.operator(orphan_grace_seconds=0.1):
+        await eventually(only_one_ended)
+        await world.polls(3)
+    assert await only_one_ended()
+
+
+async def test_a_pod_is_told_when_its_gpus_are_gone(world):
+    gate = await world.hub.serve("n1", gpus=1, zone=world.zone)
+    claim = await world.claim("h100-0")
+    lease = await world.lease(claim, await world.node(), owner="the cluster before a restore")
+    async with world.operator():
+        await world.hub.database.write(lambda db: db.execute(tables.hosts.update().values(seen=time.time() - 100)))
+        await world.reports(lease, "HostSilent")
+        await gate.beat(withheld=[0])
+        await world.reports(lease, "Returned")
+        gate.uuids = ["GPU-new"]
+        await gate.beat()
+        await world.reports(lease, "GPUMissing")
+        await world.hub.admin.revoke_host(gate.id)
+        await world.reports(lease, "Revoked")
+    events = await world.client.list(Event, "default", fields=f"regarding.kind=Pod,regarding.name={claim.name}")
+    assert sorted(each.note.partition(".")[0] for each in events) == [
+        "its serving node n1 has stopped reporting",
+        "its serving node n1 no longer has GPU-n1-0",
+    ]
+
+
 async def test_a_guest_gets_its_own_token_for_the_same_gpu_and_it_ends_with_the_lease(world):
     gate = await world.hub.serve("n1", gpus=1, zone=world.zone)
     claim = await world.claim("h100-0", name=unique("vm").ljust(253, "x"))
     lease = await world.lease(claim, await world.node(), guest=True)
     async with world.operator():
-        await world.guest_is(lease, "Written")
+        await world.reports(lease, "Written")
         secret = await world.client.get(Secret, guest_secret_name(claim.name), "default")
         assert lease.owns(secret)
         files = {name: data.decode() for name, data in secret.data.items()}
@@ -309,13 +361,13 @@ async def test_a_guest_secret_overwrites_no_namesake_and_stays_in_allowed_namesp
     theirs = await world.client.create(Secret, {"metadata": metadata, "stringData": {"password": "mine"}})
     taken, forbidden = [await world.lease(each, node, guest=True) for each in (claim, outside)]
     async with world.operator(orphan_grace_seconds=0.1, thunder=True):
-        await world.guest_is(taken, "NameTaken")
-        await world.guest_is(forbidden, "Forbidden")
+        await world.reports(taken, "NameTaken")
+        await world.reports(forbidden, "Forbidden")
         assert await world.client.get(Secret, theirs.name, "default") == theirs
         assert len(await world.clients()) == 2
 
         await world.client.delete(theirs)
-        await world.guest_is(taken, "Written")
+        await world.reports(taken, "Written")
         ours = await world.client.get(Secret, theirs.name, "default")
         assert set(ours.data) == {"enrollment-token", "install-thunder-client.sh"}
         for each in (claim, outside):
@@ -326,7 +378,8 @@ async def test_a_guest_secret_overwrites_no_namesake_and_stays_in_allowed_namesp
         await world.hub.enrol(taken.guest_mint_key, zone=world.zone)
 
 
-async def test_without_the_lease_crd_the_pool_is_published_and_reaping_starts_later(world):
+async def test_without_the_lease_crd_the_pool_is_published_and_reaping_starts_later(world, monkeypatch):
+    monkeypatch.setattr(remote, "ABSENT_POLL_SECONDS", 0.1)
     crd = CHART / "crds/gpuleases.gpufleet.dev.yaml"
     kubectl(world.plane.kubeconfig, "delete", "-f", crd)
     await world.hub.serve("n1", zone=world.zone)

@@ -9,7 +9,14 @@ from gpufleet.api.lease import server_label
 from gpufleet.api.pool import Supply
 from gpufleet.pool.operator.guests import thunder_script
 from gpufleet.pool.operator.settings import PoolSettings, node_labels
-from gpufleet.pool.operator.slices import DeviceClass, PoolSlice, class_is_current, device_classes, slice_changes
+from gpufleet.pool.operator.slices import (
+    DeviceClass,
+    PoolSlice,
+    class_is_current,
+    device_classes,
+    slice_changes,
+    slot_states,
+)
 from gpufleet.pool.operator.supply import Stock, ZoneInventory, stocks
 from gpufleet.pool.protocol import Host, HostGPU, Target, Targets
 
@@ -69,6 +76,21 @@ def test_a_half_written_change_is_finished_and_a_new_note_keeps_the_generation()
     finished, surplus = changes(200, [new[0], *old[1:]])
     assert [(each.spec.pool.generation, len(each.slots)) for each in finished] == [(3, 128), (3, 72)]
     assert surplus == old[2:]
+
+
+def test_no_more_slots_are_open_than_there_are_gpus_and_free_ones_come_first():
+    def opened(gpus, allocated, before=""):
+        states = slot_states("abcd", gpus, allocated, dict.fromkeys(before, "open"))
+        return "".join(slot for slot, state in states.items() if state == "open")
+
+    assert [opened(2, ""), opened(2, "a", "ab"), opened(2, "", "bc"), opened(2, "abc", "bc")] == [
+        "ab",
+        "bc",
+        "bc",
+        "bd",
+    ]
+    assert opened(0, "abcd", "ab") == ""
+    assert set(slot_states(list(map(str, range(64))), 32, (), {}).values()) == {"open"}
 
 
 def test_a_cluster_that_drops_extended_resources_gets_the_class_once():

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from gpufleet.api.pool import POOL_DRIVER
 from gpufleet.api.resource import ResourceClaim
+from gpufleet.kube.client import Client
 from gpufleet.kube.controller import Controller
 from gpufleet.kube.process import Process
 
@@ -14,6 +15,11 @@ Slots = tuple[tuple[str, str], ...]
 
 def pooled_slots(claim: ResourceClaim) -> Slots:
     return tuple((device.pool, device.device) for device in claim.devices if device.driver == POOL_DRIVER)
+
+
+async def list_allocations(client: Client) -> dict[str, Slots]:
+    """By the claim's UID."""
+    return {claim.metadata.uid: slots async for claim in client.each(ResourceClaim) if (slots := pooled_slots(claim))}
 
 
 class Allocations:
@@ -57,8 +63,7 @@ class Allocations:
         """The feed has the last word on each claim that it mentions meanwhile."""
         heard = self._heard_while_listing = set()
         try:
-            claims = self._client.each(ResourceClaim)
-            listed = {claim.metadata.uid: slots async for claim in claims if (slots := pooled_slots(claim))}
+            listed = await list_allocations(self._client)
         finally:
             self._heard_while_listing = None
         for uid in (listed.keys() | self._slots.keys()) - heard:

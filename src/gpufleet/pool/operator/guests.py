@@ -6,14 +6,14 @@ from shlex import quote
 import msgspec
 
 from gpufleet.api.config import Secret
-from gpufleet.api.lease import GUEST_FINALIZER, GUEST_READY, GPULease, GPULeaseStatus
-from gpufleet.api.meta import condition, is_true, stamp_conditions
+from gpufleet.api.lease import GUEST_FINALIZER, GUEST_READY, GPULease
+from gpufleet.api.meta import condition, is_true
 from gpufleet.api.pool import guest_secret_name
 from gpufleet.files import read_text
 from gpufleet.kube.client import ApiError, Client
-from gpufleet.kube.controller import now
 from gpufleet.kube.finalizers import add_finalizer, remove_finalizer
 from gpufleet.kube.informer import Informer
+from gpufleet.pool.operator.conditions import set_condition
 from gpufleet.pool.operator.settings import PoolSettings
 from gpufleet.pool.operator.slices import LABELS
 from gpufleet.pool.protocol import Enrolment
@@ -90,8 +90,9 @@ class Guests:
 
     async def _mint(self, lease: GPULease) -> tuple[GPULease, str]:
         spec, key, earlier = lease.spec, lease.guest_mint_key, lease.status.guest_token_id
+        terms = (spec.zone, spec.gpu_type, spec.gpu_count)
         token = await self._registry.mint(
-            spec.zone, spec.gpu_type, spec.gpu_count, key=key, group=spec.claim.uid, seconds=TOKEN_SECONDS
+            *terms, key=key, group=spec.claim.uid, owner=self._settings.cluster, seconds=TOKEN_SECONDS
         )
         if earlier != token.enrollment_token_id:
             if earlier:  # Thunder's registry mints another each time
@@ -113,7 +114,4 @@ class Guests:
         return self._settings.poll_seconds
 
     async def _report(self, lease: GPULease, ready: bool, reason: str, message: str) -> None:
-        conditions = stamp_conditions([condition(GUEST_READY, ready, reason, message)], lease.status.conditions, now())
-        if conditions != lease.status.conditions:
-            status = GPULeaseStatus(lease.metadata.generation, conditions, lease.status.guest_token_id)
-            await self._leases.catch_up(await self._client.replace_status(lease, status))
+        await set_condition(self._client, self._leases, lease, condition(GUEST_READY, ready, reason, message))

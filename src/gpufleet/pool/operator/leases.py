@@ -24,14 +24,20 @@ _reaped = Counter("gpufleet_pool_reaped_leases", "Leases that outlived their cla
 
 class LeaseKeeper:
     def __init__(
-        self, process: Process, registry: Registry, nodes: Informer[Node], claims: Allocations, settings: PoolSettings
+        self,
+        process: Process,
+        registry: Registry,
+        nodes: Informer[Node],
+        leases: Informer[GPULease],
+        claims: Allocations,
+        settings: PoolSettings,
     ) -> None:
         self._client, self._registry, self._settings = process.client, registry, settings
         self._nodes, self._claims = nodes, claims
         # By name: the lease's UID, and when it was first seen orphaned. A restart only lengthens the wait.
         self._orphans: dict[str, tuple[str, float]] = {}
         self._controller = Controller("pool-leases", self._reconcile, workers=4)
-        self._leases = process.watch(GPULease)
+        self._leases = leases
         self._guests = Guests(process.client, registry, self._leases, settings)
         by_claim = self._leases.index(lambda lease: [lease.spec.claim.uid])
         by_node = self._leases.index(lambda lease: [lease.spec.node])

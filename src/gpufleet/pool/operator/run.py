@@ -1,37 +1,44 @@
 """Wires the operator's part of the pool together."""
 
 import asyncio
+from dataclasses import replace
 
+import msgspec
 import structlog
 
 from gpufleet.api.core import Node
-from gpufleet.api.lease import GPULease
-from gpufleet.kube.client import ApiError, Client, path_of
+from gpufleet.api.meta import Object
+from gpufleet.kube.client import ApiError, Client
 from gpufleet.kube.informer import Informer
 from gpufleet.kube.process import Process
 from gpufleet.pool.operator.allocations import Allocations
+from gpufleet.pool.operator.audit import Audit
 from gpufleet.pool.operator.leases import LeaseKeeper
 from gpufleet.pool.operator.publisher import Publisher
 from gpufleet.pool.operator.settings import PoolSettings
 from gpufleet.pool.registry import Registry
+from gpufleet.usage.remote import Leases
 
 _log = structlog.get_logger()
 
 
 async def run(process: Process, nodes: Informer[Node], registry: Registry, settings: PoolSettings) -> None:
+    settings = replace(settings, cluster=await _cluster_id(process.client, settings.poll_seconds))
     async with registry, asyncio.TaskGroup() as tasks:
-        allocations = Allocations(process)
+        allocations, leases = Allocations(process), Leases(process, lambda _: None)
         tasks.create_task(Publisher(process, registry, allocations, settings).run())
-        await _leases_are_served(process.client, settings.poll_seconds)
-        await LeaseKeeper(process, registry, nodes, allocations, settings).run()
+        tasks.create_task(LeaseKeeper(process, registry, nodes, leases, allocations, settings).run())
+        # Thunder's registry knows neither a client's owner nor its hosts.
+        if not settings.thunder:
+            tasks.create_task(Audit(process.client, registry, leases, allocations, settings).run())
 
 
-async def _leases_are_served(client: Client, seconds: float) -> None:
-    """Helm adds no CRD in an upgrade, and a watch that cannot start would take the whole operator down."""
+async def _cluster_id(client: Client, seconds: float) -> str:
+    """A failure must not take the rest of the operator down."""
     while True:
         try:
-            await client.request("GET", path_of(GPULease.KIND), {"limit": "1"})
-            return
+            reply = await client.request("GET", "/api/v1/namespaces/kube-system")
+            return msgspec.json.decode(reply, type=Object).metadata.uid
         except ApiError as error:
-            _log.warning("cannot list GPULeases; are the chart's CRDs applied?", error=str(error))
+            _log.warning("cannot read the namespace kube-system, so the pool waits", error=str(error))
         await asyncio.sleep(seconds)

@@ -16,6 +16,9 @@ class PoolSettings:
     extended_resources: bool = True
     poll_seconds: float = 10
     orphan_grace_seconds: float = 300
+    audit_seconds: float = 60
+    # The UID of the namespace kube-system, once it has been read.
+    cluster: str = ""
     # For guests.
     thunder: bool = False
     install_url: str = ""

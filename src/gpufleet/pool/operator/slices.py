@@ -1,7 +1,7 @@
 """The ResourceSlices and DeviceClasses that publish a pool. A device is a slot, and stands for no particular GPU."""
 
 import json
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import chain, count
 from typing import Any
 
@@ -9,7 +9,11 @@ import msgspec
 
 from gpufleet.api.meta import Kind, Manifest, Model, Object
 from gpufleet.api.pool import (
+    CLUSTER_ANNOTATION,
+    OPEN,
     POOL_DRIVER,
+    SPARE,
+    STATE_ATTRIBUTE,
     SUPPLY_ANNOTATION,
     TYPE_ATTRIBUTE,
     TYPE_LABEL,
@@ -22,7 +26,8 @@ from gpufleet.api.resource import Pool, ResourceSlice
 from gpufleet.pool.operator.settings import PoolSettings
 from gpufleet.pool.operator.supply import Stock
 
-DEVICES_PER_SLICE = 128
+# Both are limits of Kubernetes.
+DEVICES_PER_SLICE, DEVICES_PER_CLAIM = 128, 32
 LABELS = {
     "app.kubernetes.io/name": "gpufleet",
     "app.kubernetes.io/component": "pool",
@@ -30,8 +35,17 @@ LABELS = {
 }
 
 
+class _Text(Model, gc=False):
+    string: str = ""
+
+
+class _Attributes(Model, gc=False):
+    state: _Text | None = None
+
+
 class _Slot(Model, gc=False):
     name: str
+    attributes: _Attributes | None = None
 
 
 class _SliceSpec(Model):
@@ -45,8 +59,12 @@ class PoolSlice(Object, kw_only=True):
     spec: _SliceSpec
 
     @property
-    def slots(self) -> list[str]:
-        return [slot.name for slot in self.spec.devices or ()]
+    def slots(self) -> dict[str, str]:
+        """The state of each."""
+        return {
+            slot.name: slot.attributes.state.string if slot.attributes and slot.attributes.state else ""
+            for slot in self.spec.devices or ()
+        }
 
     @property
     def supply(self) -> Supply | None:
@@ -75,6 +93,19 @@ def choose_slots(stock: Stock, allocated: Collection[str], published: Iterable[s
     return sorted(chosen, key=_in_order)
 
 
+def slot_states(
+    slots: Sequence[str], gpus: int, allocated: Collection[str], before: Mapping[str, str]
+) -> dict[str, str]:
+    """A claim needs distinct GPUs, and the scheduler only counts slots. So no more are open than there are GPUs.
+
+    Open ones that are allocated count too, as they may be released at any moment.
+    """
+    if gpus >= DEVICES_PER_CLAIM:
+        return dict.fromkeys(slots, OPEN)
+    first = set(sorted(slots, key=lambda slot: (slot in allocated, before.get(slot) != OPEN))[:gpus])
+    return {slot: OPEN if slot in first else SPARE for slot in slots}
+
+
 def _in_order(name: str) -> tuple[int, str]:
     return len(name), name
 
@@ -83,9 +114,10 @@ def slice_changes(
     pool: str, stock: Stock, allocated: Collection[str], existing: Sequence[PoolSlice], settings: PoolSettings
 ) -> tuple[list[Manifest], list[PoolSlice]]:
     """What to apply, then what to delete. A pool with no slots keeps one slice, which says why."""
-    slots = choose_slots(stock, allocated, (slot for each in existing for slot in each.slots))
+    before = {slot: state for each in existing for slot, state in each.slots.items()}
+    slots = list(slot_states(choose_slots(stock, allocated, before), stock.supply.offered, allocated, before).items())
     shards = {
-        f"pool.{pool.replace('/', '.')}.{number}": slots[start : start + DEVICES_PER_SLICE]
+        f"pool.{pool.replace('/', '.')}.{number}": dict(slots[start : start + DEVICES_PER_SLICE])
         for number, start in enumerate(range(0, len(slots) or 1, DEVICES_PER_SLICE))
     }
     selector, old = _node_selector(stock.supply.zone, settings), {each.name: each for each in existing}
@@ -97,10 +129,11 @@ def slice_changes(
     )
     if not unchanged:
         described = Pool(pool, described.generation + 1, len(shards))
+    notes = {SUPPLY_ANNOTATION: msgspec.json.encode(stock.supply).decode(), CLUSTER_ANNOTATION: settings.cluster}
     wanted = [
-        _slice(name, described, stock.supply, selector, own)
+        _slice(name, described, stock.supply, selector, own, notes)
         for name, own in shards.items()
-        if not unchanged or old[name].supply != stock.supply or not is_ours(old[name])
+        if not (unchanged and notes.items() <= old[name].metadata.annotations.items() and is_ours(old[name]))
     ]
     return wanted, [each for each in existing if each.name not in shards]
 
@@ -112,7 +145,9 @@ def _node_selector(zone: str, settings: PoolSettings) -> Manifest:
     }
 
 
-def _slice(name: str, pool: Pool, supply: Supply, selector: Manifest, slots: list[str]) -> Manifest:
+def _slice(
+    name: str, pool: Pool, supply: Supply, selector: Manifest, slots: dict[str, str], notes: Manifest
+) -> Manifest:
     attributes = {ZONE_ATTRIBUTE: {"string": supply.zone}, TYPE_ATTRIBUTE: {"string": supply.gpu_type.upper()}}
     return {
         "apiVersion": PoolSlice.KIND.api_version,
@@ -120,24 +155,28 @@ def _slice(name: str, pool: Pool, supply: Supply, selector: Manifest, slots: lis
         "metadata": {
             "name": name,
             "labels": LABELS | dict(zip((ZONE_LABEL, TYPE_LABEL), pool.name.split("/"), strict=True)),
-            "annotations": {SUPPLY_ANNOTATION: msgspec.json.encode(supply).decode()},
+            "annotations": notes,
         },
         "spec": {
             "driver": POOL_DRIVER,
             "pool": msgspec.to_builtins(pool),
             "nodeSelector": selector,
-            "devices": [{"name": slot, "attributes": attributes} for slot in slots],
+            "devices": [
+                {"name": slot, "attributes": attributes | {STATE_ATTRIBUTE: {"string": state}}}
+                for slot, state in slots.items()
+            ],
         },
     }
 
 
 def device_classes(gpu_types: Iterable[str], settings: PoolSettings) -> list[Manifest]:
     """One for any pooled GPU, and one for each type, as an extended resource cannot choose among a class's devices."""
-    pooled = f'device.driver == "{POOL_DRIVER}"'
+    attributes = f'device.attributes["{POOL_DRIVER}"]'
+    pooled = f'device.driver == "{POOL_DRIVER}" && {attributes}.{STATE_ATTRIBUTE} == "{OPEN}"'
     classes = [_device_class(POOL_DRIVER, pooled)]
     for name, gpu_type in {slug(each): each for each in sorted(gpu_types)}.items():
         literal = json.dumps(gpu_type.upper(), ensure_ascii=False)
-        expression = f'{pooled} && device.attributes["{POOL_DRIVER}"].{TYPE_ATTRIBUTE} == {literal}'
+        expression = f"{pooled} && {attributes}.{TYPE_ATTRIBUTE} == {literal}"
         extended = {"extendedResourceName": f"{POOL_DRIVER}/{name}"} if settings.extended_resources else {}
         classes.append(_device_class(f"{name}.{POOL_DRIVER}", expression, **extended))
     return classes
