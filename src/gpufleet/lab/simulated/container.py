@@ -6,6 +6,7 @@ import signal
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 import aiohttp
@@ -98,7 +99,11 @@ class Container:
 
     async def _start(self, cdi_ids: list[str]) -> None:
         description = cdi.describe(self._sandbox.node_path("/run/cdi"), cdi_ids)
-        command = await self._sandbox.command(self.spec) if self.spec.image == GPUFLEET_IMAGE else None
+        # Another program of the image, such as the pool's stand-in client, would need its claim's mounts.
+        only_shown = cdi_ids and self.spec.command and Path(self.spec.command[0]).name != "gpufleet"
+        command = (
+            await self._sandbox.command(self.spec) if self.spec.image == GPUFLEET_IMAGE and not only_shown else None
+        )
         if self.log.exists():
             self.log.replace(self.previous_log)
         self._sandbox.file(self.spec, "message").write_text("")
