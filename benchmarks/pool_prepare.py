@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks.report import Figure
 from gpufleet.dra import protocol
 from gpufleet.kube.client import Client
+from gpufleet.kube.telemetry import configure_logs
 from gpufleet.lab.control_plane import ControlPlane
 from tests.node.rig import request_for
 from tests.pool.driver.rig import NodeProcess, running_pool
@@ -42,6 +43,7 @@ async def _measure(kubeconfig: Path, directory: Path, prepares: int) -> tuple[li
 
 
 def figures(small: bool = False) -> list[Figure]:
+    configure_logs("warning")  # the hub runs in this process
     with (
         tempfile.TemporaryDirectory(prefix="gf") as directory,
         ControlPlane(Path(directory, "api"), controllers=False) as plane,
