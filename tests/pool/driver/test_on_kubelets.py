@@ -167,8 +167,17 @@ async def test_a_pod_comes_back_from_a_reboot_with_the_same_lease(cluster):
     cluster.start("survivor")
     gpus, leased = await cluster.gpus_of("survivor"), cluster.leased()
     cluster.lab.reboot("n2")
-    state = ("get", "pod", "survivor", "-o=jsonpath={.status.containerStatuses[0]['restartCount', 'ready']}")
-    await eventually(lambda: re.fullmatch(r"[1-9] true", cluster.kubectl(*state)), timeout=300)
+
+    def runs_again():
+        [container] = cluster.items("pods")[0]["status"]["containerStatuses"]
+        assert container["restartCount"] and container["ready"], container
+        return True
+
+    try:
+        await eventually(runs_again, timeout=130)
+    except AssertionError:
+        print(cluster.kubectl("get", "events"), cluster.kubectl("get", "pods", "-A"))
+        raise
     assert (await cluster.gpus_of("survivor"), cluster.leased()) == (gpus, leased)
 
 
@@ -196,7 +205,7 @@ async def test_simulated_nodes_beside_slurm_and_dispatch():
     with running_lab(LabOptions(nodes=1, simulated=True, addons=("slurm", "pool", "dispatch"))) as lab:
         cluster = Cluster(lab)
         await eventually(lambda: cluster.items("serviceaccounts"))
-        cluster.start("shown", image="busybox")
+        cluster.start("shown")
         assert "mount /etc/ld.so.preload" in await cluster.log("shown")
         assert cluster.leased()["shown-0"]["servers"][0]["node"] == "n2"
         assert gpufleet("status", env=lab.environment()).returncode == 0
