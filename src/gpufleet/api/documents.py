@@ -3,7 +3,8 @@
 import difflib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -56,13 +57,43 @@ for _tag, _constructor in _CONSTRUCTORS.items():
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _constructor)
 
 
-def parse_documents(data: bytes, source: str) -> list[Manifest]:
-    """Every mapping in a file, with arrays and `kind: List` opened up. `source` names the file in errors."""
+class _KubectlLoader(_Loader):
+    """To kubectl, 535.10, 0xe20b and 1e3 are numbers, and y and n are true and false."""
+
+    bool_values = _Loader.bool_values | {"y": True, "n": False}
+
+    def number(self, node: yaml.ScalarNode) -> int | float | str:
+        digits = node.value.replace("_", "")
+        if re.fullmatch(r"[-+]?0[0-7]+", digits):
+            return int(digits, 8)
+        with suppress(ValueError):
+            return int(digits, 0)
+        with suppress(ValueError):
+            return _as_kubectl_sends(digits)
+        return str(node.value)
+
+
+def _as_kubectl_sends(number: str) -> float | int:
+    return int(value) if (value := float(number)).is_integer() else value
+
+
+_NUMBER = r"[-+]?(0[oO][0-7]+|0X[0-9a-fA-F]+|(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?)$"
+for _tag, _pattern, _first in (("bool", "[yYnN]$", "yYnN"), ("float", _NUMBER, "-+.0123456789")):
+    _KubectlLoader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(_pattern), list(_first))  # type: ignore[no-untyped-call]
+for _tag in ("int", "float"):
+    _KubectlLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", _KubectlLoader.number)
+
+
+def parse_documents(data: bytes, source: str, *, as_kubectl: bool = False) -> list[Manifest]:
+    """Every mapping in a file, with arrays and `kind: List` opened up. `source` names the file in errors.
+
+    `as_kubectl` is for a file that kubectl will apply, and gives unquoted values the types that it will.
+    """
     try:
         try:
-            documents = list(_json_values(data))
+            documents = list(_json_values(data, _as_kubectl_sends if as_kubectl else _as_typed))
         except json.JSONDecodeError:
-            documents = _yaml_values(data)
+            documents = _yaml_values(data, _KubectlLoader if as_kubectl else _Loader)
         _refuse_depth([documents])
         return list(_opened(documents))
     except yaml.MarkedYAMLError as error:
@@ -76,10 +107,10 @@ def parse_documents(data: bytes, source: str) -> list[Manifest]:
         raise InputError(f"{source}: {error}") from None
 
 
-def _json_values(data: bytes) -> Iterator[Any]:
+def _json_values(data: bytes, parse_float: Callable[[str], object]) -> Iterator[Any]:
     """One after another, as jq prints them."""
     text = data.decode(json.detect_encoding(data))
-    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=_as_typed, parse_constant=str)
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=parse_float, parse_constant=str)
     at = 0
     while (space := _SPACE.match(text, at)) and space.end() < len(text):
         value, at = decoder.raw_decode(text, space.end())
@@ -90,10 +121,10 @@ def _as_typed(number: str) -> float | str:
     return value if repr(value := float(number)) == number else number
 
 
-def _yaml_values(data: bytes) -> list[Any]:
+def _yaml_values(data: bytes, loader: type[_Loader]) -> list[Any]:
     _refuse_bombs(data)
     try:
-        return list(yaml.load_all(data, _Loader))
+        return list(yaml.load_all(data, loader))
     except (LookupError, TypeError, ValueError):
         raise ValueError("a value does not fit its !!tag") from None
 

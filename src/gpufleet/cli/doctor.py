@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -14,7 +13,6 @@ from gpufleet.cli.plan import some_of
 if TYPE_CHECKING:
     from gpufleet.insight.doctor.result import Checkup
 
-CRDS = Path(__file__).parent.parent / "lab/chart/crds"
 MAX_GROUPS = 20
 
 commands = typer.Typer()
@@ -32,11 +30,12 @@ def doctor(
     """Check whether the cluster is fit for gpufleet. It needs nothing installed, and exits with 1 on a blocker."""
     from gpufleet.cli.files import read_documents
     from gpufleet.insight.doctor.checkup import examine
+    from gpufleet.insight.doctor.crds import SHIPPED
     from gpufleet.kube.client import Client
 
     if not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", namespace):
         raise InputError(f"{namespace!r} is not a namespace's name")
-    crds = [each for file in sorted(CRDS.iterdir()) for each in read_documents(str(file))]
+    crds = [each for file in sorted(SHIPPED.glob("*.yaml")) for each in read_documents(str(file))]
 
     async def run() -> "Checkup":
         async with Client("gpufleet", kubeconfig, context) as client:

@@ -31,12 +31,13 @@ def plan(
     context: Context = None,
 ) -> None:
     """Show what applying a stack, firmware update, policy or hold would do. It changes nothing."""
-    from gpufleet.cli.files import read_documents
-    from gpufleet.files import display_name
+    from gpufleet.api.documents import parse_documents
+    from gpufleet.cli.files import MAX_MIB
+    from gpufleet.files import display_name, read_bytes
     from gpufleet.insight.plan.making import make_plan
     from gpufleet.kube.client import Client
 
-    documents = read_documents(file)
+    documents = parse_documents(read_bytes(file, MAX_MIB), display_name(file), as_kubectl=True)
 
     async def make() -> "Plan":
         async with Client("gpufleet", kubeconfig, context) as client:

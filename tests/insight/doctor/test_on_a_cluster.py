@@ -2,13 +2,14 @@
 
 import asyncio
 import json
+import shlex
 import subprocess
 
 import pytest
 import yaml
 
 from gpufleet.api.core import Node
-from gpufleet.cli.doctor import CRDS
+from gpufleet.insight.doctor import crds
 from gpufleet.insight.doctor.checkup import examine
 from gpufleet.insight.doctor.kubernetes import GATES, check_kubernetes
 from gpufleet.insight.doctor.rights import to_install
@@ -22,7 +23,7 @@ from tests.support import CHART, ROOT, eventually, gpufleet, kubectl
 
 pytestmark = pytest.mark.cluster
 
-SHIPPED = [yaml.load(file.read_text(), yaml.CSafeLoader) for file in sorted(CRDS.iterdir())]
+SHIPPED = [yaml.load(file.read_text(), yaml.CSafeLoader) for file in sorted(crds.SHIPPED.iterdir())]
 DEFINITIONS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 
 
@@ -124,7 +125,7 @@ async def after_the_install(plane, client):
     assert found["crds"].message == "gpurecoveryplans.gpufleet.dev is stale: it lacks spec.timeouts"
 
     for check in ("crds", "pod security"):
-        kubectl(plane.kubeconfig, *found[check].fix.replace("charts/gpufleet", str(CHART)).split()[1:])
+        kubectl(plane.kubeconfig, *shlex.split(found[check].fix)[1:])
     examples = [f"--values={ROOT}/examples/{part}/values.yaml" for part in ("agent", "pool-gate")]
     site = {"slurm": {"namespaces": ["default"], "config": {"InterlinkURL": "https://site.example"}}}
     values = ["--set=operator.allowDisruption=true", f"--set-json=offload.sites={json.dumps(site)}"]

@@ -11,6 +11,7 @@ import yaml
 
 from gpufleet.api.batch import Job
 from gpufleet.api.core import Node, Pod
+from gpufleet.api.documents import parse_documents
 from gpufleet.api.errors import InputError
 from gpufleet.api.firmware import GPUFirmwareUpdate
 from gpufleet.api.fleetpolicy import FleetPolicy
@@ -25,6 +26,7 @@ from gpufleet.firmware.job import resumed_at
 from gpufleet.insight.plan.disruption_budgets import Allowances, PodDisruptionBudget
 from gpufleet.insight.plan.making import make_plan
 from gpufleet.kube.client import ApiError, Client, path_of
+from gpufleet.lab.processes import reserve_port
 from gpufleet.stack import kinds
 from gpufleet.stack.observed import type_of
 from gpufleet.stack.offline import read_stacks, render_all
@@ -35,7 +37,7 @@ from tests.holds.rig import NAMESPACE, operator, own_control_plane
 from tests.insight.plan.support import GPU, NEW, OLD, document, pods_of
 from tests.oci.registries import running_registry
 from tests.stack.rig import PATIENCE, UBUNTU, nvidia, stacks
-from tests.support import eventually, free_port, gpufleet, kubectl, unique
+from tests.support import eventually, gpufleet, kubectl, unique
 
 __all__ = ["operator", "own_control_plane", "stacks"]
 pytestmark = pytest.mark.cluster
@@ -65,6 +67,9 @@ async def play_the_rest(rig):
     while True:
         await asyncio.sleep(0.1)
         with contextlib.suppress(ApiError):
+            # Nothing here happens before the first hold.
+            if not rig.actors.holds.all():
+                continue
             gone = set(rig.actors.evicted)
             for claim in await client.list(ResourceClaim):
                 if claim.name in gone and claim.status.reserved_for:
@@ -353,12 +358,25 @@ async def test_what_the_api_server_or_the_operator_would_refuse_is_refused(rig):
         (update("127.0.0.1:1", selector={}), "must name the devices"),
         (document("FleetPolicy", "default", {"maxUnavailable": "lots"}), "maxUnavailable"),
         (document("FleetPolicy", "default", {"frosen": True}), r"unknown field spec.frosen \(is it frozen\?\)"),
+        (document("GPUStack", "gpus", {"nvidia": {"driver": {"version": 535.1}}}), "driver.version: .*in quotes"),
+        (update("127.0.0.1:1", selector={"deviceIds": [0xE20B]}), r"deviceIds\[0\]: .*in quotes"),
+        (document("GPUStack", "gpus", {"nodeSelector": {"gpu": False}, "intel": {}}), "nodeSelector.*in quotes"),
         (document("GPUStack", "gpus", {"nvidia": bad_limit}), "DaemonSet .* would be refused"),
         (stack("127.0.0.1:1", NEW, upgrade={"waitForJobs": {"podSelector": "a b"}}), "podSelector"),
     ]:
         with pytest.raises(InputError, match=f"change.yaml: .*{cause}"):
             await plan(rig, change)
     assert (await rig.client.get(NodeHold, held.name)).spec.node == "n1"
+
+
+def test_unquoted_values_have_the_types_that_kubectl_gives_them(own_control_plane):
+    values = (
+        "535.10 535.0 595.91.07 0xe20b 0X1F 0o17 010 08 1_000 1e3 .5 -1 12:30 n Y no On 'n' \"1.10\" 2026-01-01 ~ 5%"
+    )
+    text = "apiVersion: a/v1\nkind: A\nmetadata: {name: a}\nvalues:\n" + "".join(f"- {x}\n" for x in values.split())
+    sent = kubectl(own_control_plane.kubeconfig, "label", "--local", "-f", "-", "a=b", "-o", "json", input=text)
+    (ours,) = parse_documents(text.encode(), "file", as_kubectl=True)
+    assert list(map(repr, ours["values"])) == list(map(repr, json.loads(sent.stdout)["values"]))
 
 
 async def test_jobs_that_a_stack_awaits_without_a_limit_are_not_evicted(rig, registry):
@@ -385,8 +403,9 @@ async def test_a_missing_image_stops_a_rollout_and_a_silent_registry_is_a_gap(ri
     made = await plan(rig, update(registry.address, files=[{"name": "other.bin"}]), images=True)
     assert [(each.reason, "other.bin" in each.message) for each in made.blockers] == [("ImageUnusable", True)]
 
-    silent = f"127.0.0.1:{free_port()}"
-    made = await plan(rig, stack(silent, NEW), images=True)
+    with reserve_port() as reserved:
+        silent = f"127.0.0.1:{reserved.getsockname()[1]}"
+        made = await plan(rig, stack(silent, NEW), images=True)
     assert {each.state for each in made.images} == {"unknown"}
     assert [(each.source, each.cause) for each in made.gaps] == [(f"registry {silent}", "Down")]
     assert (made.blockers, pods_of(made.evictions)) == ([], keys(user))

@@ -1,12 +1,16 @@
 """Whether the cluster's CRDs are this version's. `helm upgrade` leaves them as they were. No I/O."""
 
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from gpufleet.api.meta import Kind, Manifest, Object
 from gpufleet.insight.doctor.result import Finding, Level, listing
 
-FIX = "kubectl apply --server-side --force-conflicts -f charts/gpufleet/crds"
+# The package carries the chart, so these are this version's, with or without a clone.
+SHIPPED = (Path(__file__).parents[2] / "lab/chart/crds").resolve()
+FIX = f"kubectl apply --server-side --force-conflicts -f {shlex.quote(str(SHIPPED))}"
 MAX_NAMED = 3
 
 

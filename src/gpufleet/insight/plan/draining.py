@@ -16,6 +16,8 @@ from gpufleet.usage.serving import THUNDER_SERVER
 
 # Pods that a hold waits for with these reasons go without anybody's help.
 _LEAVING = ("Evicting", "Pausing", "ActionRunning")
+# These go too, once a person has acted or the node is back.
+_STUCK = ("CannotEvict", "NodeNotReady")
 _PASSING = (*_LEAVING, "StopsLast", "Reserved", "AwaitingNode", "Closing", "Serving")
 
 
@@ -37,7 +39,24 @@ def play_drain(
     ended: Set[str],
     refusal: Callable[[Pod], Blocker | None],
 ) -> Drained:
-    """`others` are the node's Ready holds. Plugins are evicted only once their users have gone, so it takes rounds."""
+    """`others` are the node's Ready holds. A pod that goes only after a blocker has gone is refused by that."""
+    drained = _rounds(hold, others, snapshot, ended, refusal, _LEAVING)
+    if obstacle := next(filter(None, (*(each for _, each in drained.pods), *drained.blockers)), None):
+        seen = {pod.key for pod, _ in drained.pods}
+        unhindered = _rounds(hold, (), snapshot, ended, lambda _: None, (*_LEAVING, *_STUCK))
+        drained.pods += [(pod, obstacle) for pod, _ in unhindered.pods if pod.key not in seen]
+    return drained
+
+
+def _rounds(
+    hold: NodeHold,
+    others: Sequence[NodeHold],
+    snapshot: Snapshot,
+    ended: Set[str],
+    refusal: Callable[[Pod], Blocker | None],
+    go_with: Sequence[str],
+) -> Drained:
+    """Plugins are evicted only once their users have gone. Those that block for a reason in `go_with` do go."""
     name, drained = hold.spec.node, Drained(hold.scope)
     if (node := snapshot.nodes.get(name)) is None:
         waits = decide_without_node([hold]).verdicts[0].blockers if snapshot.knows("nodes") else ()
@@ -58,7 +77,7 @@ def play_drain(
             if pod.key not in refusals:
                 refusals[pod.key] = refusal(pod)
                 drained.pods.append((pod, refusals[pod.key]))
-        leaving = {each.name for each in verdict.blockers if each.kind == "Pod" and each.reason in _LEAVING}
+        leaving = {each.name for each in verdict.blockers if each.kind == "Pod" and each.reason in go_with}
         if not (leaving := {key for key in leaving - gone if not refusals.get(key)}):
             return drained
         gone |= leaving

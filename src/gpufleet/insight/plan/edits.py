@@ -125,7 +125,12 @@ def _last_applied(live: Manifest) -> Manifest:
 
 
 def _typed(manifest: Manifest, cls: type[Object], where: str) -> Any:
-    return convert_strictly({key: value for key, value in manifest.items() if key != "status"}, cls, where)
+    try:
+        return convert_strictly({key: value for key, value in manifest.items() if key != "status"}, cls, where)
+    except InputError as error:
+        if re.search(r"Expected `str[^`]*`, got `(int|float|bool)`$", str(error)):
+            raise InputError(f"{error}. Put it in quotes, or kubectl does not send it as text") from None
+        raise
 
 
 async def _dry_run(client: Client, kind: Kind, name: str, live: Manifest, patch: Manifest) -> Manifest | str:

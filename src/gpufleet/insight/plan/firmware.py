@@ -41,6 +41,8 @@ def _work(update: GPUFirmwareUpdate, view: View) -> Work:
     troubles = {name: view.trouble(name) for name in queue}
     for name in filter(troubles.get, queue):
         work.note_nodes([name], f"is skipped, unless it is well when its turn comes: {troubles[name]}")
+        unwell = Blocker("NodeUnwell", "Node", name, f"it is flashed only if this has passed: {troubles[name]}")
+        work.if_well.append(Turn(msgspec.convert(hold.manifest(update, name), NodeHold), stop=unwell))
     stop = _stop(work, update, view)
     work.blockers += [stop] if stop and not queue else []
     had_a_turn = status.done + status.failed + len(status.working) - len(waiting)

@@ -6,6 +6,7 @@ from gpufleet.api.core import UNFINISHED, Pod
 from gpufleet.api.errors import FleetError, InputError
 from gpufleet.api.firmware import GPUFirmwareUpdate
 from gpufleet.api.meta import Manifest
+from gpufleet.api.nodehold import NodeHold
 from gpufleet.api.stack.resource import GPUStack
 from gpufleet.firmware.verify import check_credentials
 from gpufleet.insight.plan.result import Action
@@ -22,7 +23,7 @@ async def inquire(sources: Sources, snapshot: Snapshot, work: Work, source: str)
     """Raises InputError for a stack that the operator would refuse."""
     owner = work.owner
     if isinstance(owner, GPUStack):
-        refusal = await _try_objects(sources, work) or await _find_jobs(sources, work, owner)
+        refusal = await _try_objects(sources, work) or await _find_jobs(sources, snapshot, work, owner)
         if refusal:
             raise InputError(f"{source}: GPUStack {owner.name}: {refusal}")
     elif isinstance(owner, GPUFirmwareUpdate) and owner.spec.amc_credentials_secret and not owner.status.started_at:
@@ -70,7 +71,7 @@ async def _refusal(client: Client, manifest: Manifest) -> str:
     return ""
 
 
-async def _find_jobs(sources: Sources, work: Work, stack: GPUStack) -> str:
+async def _find_jobs(sources: Sources, snapshot: Snapshot, work: Work, stack: GPUStack) -> str:
     if (jobs := stack.spec.upgrade.wait_for_jobs) is None:
         return ""
 
@@ -85,9 +86,10 @@ async def _find_jobs(sources: Sources, work: Work, stack: GPUStack) -> str:
     pods = await sources.read("pods", selected())
     if not isinstance(pods, list):
         return pods if isinstance(pods, str) else ""
-    nodes = {turn.hold.spec.node for turn in work.turns}
+    # A drain that has been asked for waits for no job.
+    turns = {each.hold.spec.node: each for each in work.turns if each.hold.name not in snapshot.written[NodeHold]}
     limit = f", or is drained after {jobs.timeout_seconds} s" if jobs.timeout_seconds else ""
-    for pod in (each for each in pods if each.spec.node_name in nodes):
+    for pod in (each for each in pods if each.spec.node_name in turns):
         work.note_nodes([pod.spec.node_name], f"is closed until pod {pod.key} has ended{limit}")
-        work.awaited |= set() if jobs.timeout_seconds else {pod.key}
+        turns[pod.spec.node_name].awaited |= set() if jobs.timeout_seconds else {pod.key}
     return ""

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from gpufleet.api.core import Pod
 from gpufleet.api.fleetpolicy import POLICY_NAME
 from gpufleet.api.nodehold import NodeHold, Scope
 from gpufleet.api.stack.labels import STACK
@@ -16,6 +17,7 @@ from gpufleet.insight.plan.result import Blocker, Eviction, NodeNote
 from gpufleet.insight.plan.snapshot import Snapshot, grouped
 from gpufleet.insight.plan.work import Turn, Work
 from gpufleet.rollout.jobs import ACTION_LABEL
+from gpufleet.usage.serving import replaces_gate
 
 
 @dataclass
@@ -25,20 +27,32 @@ class Outcome:
     scopes: set[Scope] = field(default_factory=set)
     node_notes: list[NodeNote] = field(default_factory=list)
 
+    def add(self, work: Work, turn: Turn, pods: Iterable[tuple[Pod, Blocker | None]], stops: Sequence[Blocker]) -> None:
+        self.blockers += stops
+        for pod, refusal in pods:
+            self.blockers += [refusal] if refusal else []
+            reason = stops[0].reason if stops else refusal.reason if refusal else ""
+            self.evictions.append(Eviction(pod.key, pod.spec.node_name, work.title, turn.wave, reason))
+
 
 def hold_work(snapshot: Snapshot) -> list[Work]:
-    """The holds of people and of other tools."""
+    """The holds of people, of other tools, and for the pool's gates."""
     holds = (each for each in snapshot.all(NodeHold) if not (_is_a_controllers(each) or each.deleting))
-    return [Work(hold, [Turn(hold, stands=True)]) for hold in holds]
+    return [Work(hold, [Turn(hold, stands=_stands(hold))]) for hold in holds]
 
 
 def _is_a_controllers(hold: NodeHold) -> bool:
     return STACK in hold.metadata.labels or ACTION_LABEL in hold.metadata.labels
 
 
+def _stands(hold: NodeHold) -> bool:
+    """Whether only a person, or a tool of theirs, ends it."""
+    return bool(failure_of(hold)) or not (_is_a_controllers(hold) or replaces_gate(hold))
+
+
 def _round(work: Work) -> tuple[int, bool]:
     """By priority, and within one, first the holds that stay."""
-    return Ticket.of(work.turns[0].hold).rank, not isinstance(work.owner, NodeHold)
+    return Ticket.of(work.turns[0].hold).rank, not (isinstance(work.owner, NodeHold) and work.turns[0].stands)
 
 
 class Ledger:
@@ -51,10 +65,11 @@ class Ledger:
         self._halt = policy.halt_of(snapshot, len(gpu_nodes))
         self._budget = Budget(lambda _: None, lambda: 0)
         self._budget.limit = snapshot.policy.spec.limit(len(gpu_nodes)) if snapshot.policy else len(snapshot.nodes)
-        for name in gpu_nodes:
-            self._budget.set_down(name, is_down(snapshot.nodes[name]))
         holds = snapshot.all(NodeHold)
-        standing = [each for each in holds if each.admitted and (failure_of(each) or not _is_a_controllers(each))]
+        rebooting = {each.spec.node for each in holds if each.ready and each.spec.reboots and not _stands(each)}
+        for node in (snapshot.nodes[name] for name in gpu_nodes):
+            self._budget.set_down(node.name, node.spec.unschedulable if node.name in rebooting else is_down(node))
+        standing = [each for each in holds if each.admitted and _stands(each)]
         self._ready = grouped((each for each in standing if each.ready), lambda each: each.spec.node)
         self._charged = {each.spec.node for each in holds if each.status.charged and each.admitted}
         for hold in standing:
@@ -73,6 +88,11 @@ class Ledger:
             if not passing:
                 self._line_up(each.turns[0].hold for each in alike)
             outcomes |= {each.title: self._play(each) for each in alike}
+        for work in works:
+            for turn in work.if_well:
+                drained = play_drain(turn.hold, (), self._snapshot, set(), lambda _: None)
+                if drained.pods and turn.stop:
+                    outcomes[work.title].add(work, turn, drained.pods, [turn.stop])
         return outcomes
 
     def _line_up(self, holds: Iterable[NodeHold]) -> None:
@@ -99,23 +119,19 @@ class Ledger:
                 continue
             stops = [each for each in (*(use.stop for use in turn.images), turn.stop, halt) if each]
             others = self._ready.get(node, ())
-            drained = play_drain(hold, others, self._snapshot, work.awaited, self._trial_allowances.refusal)
+            drained = play_drain(hold, others, self._snapshot, turn.awaited, self._trial_allowances.refusal)
             # A wave that cannot end keeps the later ones from starting.
             behind = stuck_in is not None and turn.wave is not None and turn.wave > stuck_in
             if behind or (drained.costs and not self._afford(hold, keep=turn.stands)):
                 stuck_in = turn.wave if stuck_in is None else stuck_in
                 stops.append(self._no_budget())
             if not stops and self._snapshot.disruption_budgets:
-                drained = play_drain(hold, others, self._snapshot, work.awaited, self.allowances.refusal)
+                drained = play_drain(hold, others, self._snapshot, turn.awaited, self.allowances.refusal)
             outcome.scopes.add(drained.scope)
-            outcome.node_notes += [NodeNote(node, f"the hold widens to GPUs: {drained.widened}")] * bool(
-                drained.widened
-            )
-            outcome.blockers += (*stops, *drained.blockers, *(refusal for _, refusal in drained.pods if refusal))
-            for pod, refusal in drained.pods:
-                blocker = stops[0] if stops else refusal
-                reason = blocker.reason if blocker else ""
-                outcome.evictions.append(Eviction(pod.key, pod.spec.node_name, work.title, turn.wave, reason))
+            if drained.widened:
+                outcome.node_notes.append(NodeNote(node, f"the hold widens to GPUs: {drained.widened}"))
+            outcome.add(work, turn, drained.pods, stops)
+            outcome.blockers += drained.blockers
         return outcome
 
     def _afford(self, hold: NodeHold, keep: bool) -> bool:

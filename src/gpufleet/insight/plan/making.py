@@ -26,6 +26,11 @@ from gpufleet.kube.controller import now
 # For a list of all of a large cluster's pods, or the layers of a firmware image.
 DEADLINE_SECONDS = 300
 DRY_RUNS_AT_ONCE = 16
+# Each shows GPU users, or work that evicts them.
+_TELLING = (
+    *("gpunodes", "resourceclaims", "resourceslices", "gpuleases"),
+    *("nodeholds", "gpustacks", "gpufirmwareupdates", "gpurecoveryplans", "gpurepairs"),
+)
 
 
 async def make_plan(client: Client, documents: Sequence[Manifest], source: str, *, images: bool = True) -> Plan:
@@ -71,7 +76,7 @@ def find_work(snapshot: Snapshot, edits: Sequence[Edit], source: str) -> tuple[l
 
 
 def _waits(work: Work) -> bool:
-    return any(not each.hold.ready for each in work.turns)
+    return any(not each.hold.ready for each in (*work.turns, *work.if_well))
 
 
 def conclude(snapshot: Snapshot, edits: Sequence[Edit], works: Sequence[Work], affected: Sequence[Work]) -> Plan:
@@ -91,7 +96,7 @@ def conclude(snapshot: Snapshot, edits: Sequence[Edit], works: Sequence[Work], a
     if snapshot.knows("deployments") and not snapshot.operator:
         notes.append("no operator is installed, so nothing acts on the file: see `gpufleet doctor`")
     # An empty list is a promise, which a part of the cluster cannot give.
-    known = snapshot.knows("nodes", "pods") and bool(every or snapshot.knows("gpunodes", "resourceclaims"))
+    known = snapshot.knows("nodes", "pods") and bool(every or snapshot.knows(*_TELLING))
     return Plan(
         objects=[*(each.change for each in edits), *(each for work in affected for each in work.objects)],
         disruptions=[_disruption(work, outcomes[work.title]) for work in affected if work.turns or work.node_notes],

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gpufleet.api.images import RegistryAccess
 from gpufleet.api.nodehold import NodeHold
 from gpufleet.api.recoveryplan import GPURecoveryPlan, GPURecoveryPlanSpec, ImageCheck, Remedy
-from gpufleet.api.repair import GPURepair
+from gpufleet.api.repair import GPURepair, Step
 from gpufleet.insight.plan.result import Action, ObjectChange
 from gpufleet.insight.plan.snapshot import Snapshot, grouped
 from gpufleet.insight.plan.work import ImageUse, Turn, Work
@@ -75,6 +75,9 @@ def _advanced(view: NodeView) -> NodeView:
 
 
 def _decided(repair: GPURepair, view: NodeView) -> GPURepair:
+    # The pause between two attempts ends by itself.
+    if repair.status.step is Step.RETRY:
+        repair = replace(repair, status=replace(repair.status, deadline=None))
     case, attempt = Case(repair, view), repair.status.attempt
     # An attempt whose hold is Ready has done its evicting.
     if attempt and (held := case.hold(attempt.name)) and held.ready:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gpufleet.api.core import Node
 from gpufleet.api.errors import InputError
+from gpufleet.api.nodehold import Scope
 from gpufleet.api.stack.resource import GPUStack
 from gpufleet.insight.plan.fields import merged
 from gpufleet.insight.plan.result import NodeNote
@@ -83,7 +84,9 @@ class Surveyor:
 
     def _view(self, site: Site, node: Node) -> NodeView | None:
         found, name = self._snapshot, node.name
-        about = found.slices.get(name, ()), self._holds.get(name, ()), found.operand_pods.get(name, ())
+        # A node waits to join until the work of others on it has ended, and what follows that is the plan.
+        holds = [each for each in self._holds.get(name, ()) if site.stack.owns(each) or each.scope is Scope.CLOSE]
+        about = found.slices.get(name, ()), holds, found.operand_pods.get(name, ())
         return view_of(site, self._stacks, found.cluster.rivals, node, found.gpu_nodes.get(name), *about)
 
     def _step(self, view: NodeView) -> Step:

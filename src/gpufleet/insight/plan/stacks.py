@@ -8,6 +8,7 @@ from gpufleet.api.images import Reference, RegistryAccess
 from gpufleet.api.nodehold import NodeHold, Scope
 from gpufleet.api.stack.resource import GPUStack
 from gpufleet.insight.plan.edits import Edit
+from gpufleet.insight.plan.result import Blocker
 from gpufleet.insight.plan.snapshot import Snapshot
 from gpufleet.insight.plan.stack_nodes import Survey, Surveyor
 from gpufleet.insight.plan.stack_objects import Rendering, describe_objects, rendering_of
@@ -73,6 +74,10 @@ def _line_up(work: Work, snapshot: Snapshot, survey: Survey, proofs: list[ImageU
     for name, wave in zip((*under_way, *pending), waves, strict=True):
         finishes = step.gate is Gate.PAUSED and name in closed
         work.turns.append(Turn(hold_for(stack, name, Scope(upgrade.drain)), wave, None if finishes else stop, proofs))
+    for name in sorted(survey.behind - {*under_way, *pending}):
+        if reports[name].state is NodeState.PENDING and not reports[name].up:
+            down = Blocker("NodeNotReady", "Node", name, "it is drained when it returns")
+            work.if_well.append(Turn(hold_for(stack, name, Scope(upgrade.drain)), stop=down))
 
 
 def _add_images(work: Work, survey: Survey) -> list[ImageUse]:

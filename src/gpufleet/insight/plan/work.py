@@ -38,12 +38,16 @@ class Turn:
     images: list[ImageUse] = field(default_factory=list)
     # Whether it keeps its place in the budget until a person acts.
     stands: bool = False
+    # Pods on its node that end by themselves before it is drained.
+    awaited: set[str] = field(default_factory=set)
 
 
 @dataclass
 class Work:
     owner: Object
     turns: list[Turn] = field(default_factory=list)
+    # On nodes that are in no wave as they are, and get one if they recover. Each has a `stop`.
+    if_well: list[Turn] = field(default_factory=list)
     node_notes: list[NodeNote] = field(default_factory=list)
     objects: list[ObjectChange] = field(default_factory=list)
     # Those that it would write, which the API server has yet to judge.
@@ -51,8 +55,6 @@ class Work:
     images: list[ImageUse] = field(default_factory=list)
     blockers: list[Blocker] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    # Pods that end by themselves before their node is drained.
-    awaited: set[str] = field(default_factory=set)
 
     @property
     def title(self) -> str:
