@@ -30,6 +30,7 @@ async def test_the_budget_is_a_share_of_gpu_nodes_and_counts_those_already_down(
         await rig.node(gpu_node=False, unschedulable=True)
     await rig.policy(maxUnavailable="50%")
     await rig.until_policy(lambda status: (status.gpu_nodes, status.max_unavailable) == (4, 2))
+    await rig.until_policy(lambda status: status.not_ready == (lost,))
     hold = await rig.hold(target, "Close")
     await rig.until(hold, "Queued", "Budget")
     assert (await rig.until(await rig.hold(cordoned, "Close"), "Ready")).charged

@@ -142,6 +142,11 @@ spec:
                     type: string
                     format: date-time
                     description: When it was last closed. Faults up to then never count again.
+              notReady:
+                type: array
+                items:
+                  type: string
+                description: Up to 8 GPU nodes that use the budget as they are NotReady.
           apiVersion:
             type: string
           kind:

@@ -70,6 +70,7 @@ class FleetPolicyStatus(Model):
     gpu_nodes: Annotated[int, doc("The number of which shares are taken.")] = 0
     max_unavailable: Annotated[int, doc("The budget, in nodes.")] = 0
     breaker: BreakerStatus = field(default_factory=BreakerStatus)
+    not_ready: Annotated[tuple[str, ...], doc("Up to 8 GPU nodes that use the budget as they are NotReady.")] = ()
 
 
 class FleetPolicy(Object, kw_only=True):

@@ -28,6 +28,8 @@ from gpufleet.usage.fleet import Fleet
 
 COUNT_DELAY_SECONDS = 5
 RIGHTS_RETRY_SECONDS = 30
+# No selector finds NotReady nodes, so the status names some.
+MAX_NAMED = 8
 
 _log = structlog.get_logger()
 _budget_nodes = Gauge("gpufleet_budget_nodes", "The budget's limit, and nodes that use or await it.", ["state"])
@@ -45,6 +47,7 @@ class PolicyKeeper:
         self._budget = budget
         self._on_halt = on_halt
         self._gpu_nodes: set[str] = set()
+        self._not_ready: set[str] = set()
         self._faults = Faults()
         self._policy_uid = ""
         self._breaker = BreakerStatus()
@@ -63,6 +66,9 @@ class PolicyKeeper:
         has_gpus = bool(node and is_gpu_node(node, gpu_node, slices))
         if resized := has_gpus != (name in self._gpu_nodes):
             self._gpu_nodes ^= {name}
+            self.controller.queue.add_after(POLICY_NAME, COUNT_DELAY_SECONDS)
+        if bool(node and has_gpus and not node.ready) != (name in self._not_ready):
+            self._not_ready ^= {name}
             self.controller.queue.add_after(POLICY_NAME, COUNT_DELAY_SECONDS)
         down = bool(node and has_gpus and is_down(node))
         if node is None and gpu_node is None:
@@ -120,6 +126,7 @@ class PolicyKeeper:
             gpu_nodes=len(self._gpu_nodes),
             max_unavailable=self._budget.limit,
             breaker=self._breaker,
+            not_ready=tuple(sorted(self._not_ready)[:MAX_NAMED]),
         )
         if status != policy.status:
             await self._fleet.policies.catch_up(await self._client.replace_status(policy, status))
