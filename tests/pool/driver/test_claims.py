@@ -11,6 +11,8 @@ from msgspec import structs
 
 from gpufleet.api.errors import FleetError
 from gpufleet.api.lease import LEASE_FINALIZER, server_label
+from gpufleet.api.pool import CLUSTER_ANNOTATION
+from gpufleet.api.resource import ResourceSlice
 from gpufleet.lab.pki import Authority
 from gpufleet.pool.driver import claims
 from gpufleet.pool.driver.run import ClientSettings
@@ -150,6 +152,18 @@ async def test_a_claim_that_is_allocated_anew_or_whose_lease_was_reaped_gets_a_n
     assert len(await pool.live_tokens()) == 1
 
 
+async def test_a_client_has_the_cluster_as_its_owner_and_ends_though_its_lease_was_stripped(pool, node):
+    for each in await pool.client.list(ResourceSlice):
+        await pool.client.patch(each, {"metadata": {"annotations": {CLUSTER_ANNOTATION: "this-cluster"}}})
+    claim = await pool.claim()
+    await node.prepare(claim)
+    [lease], [client] = await pool.leases(), await pool.hub.live_clients(pool.zone)
+    assert client.owner == "this-cluster"
+    await pool.client.delete(await pool.client.patch(lease, {"metadata": {"finalizers": []}}))
+    await node.unprepare(claim)
+    assert await pool.leftovers() == []
+
+
 async def test_a_claim_is_released_unasked_only_when_both_the_kubelet_and_the_api_have_lost_it(pool, node):
     claim = await pool.claim()
     await node.prepare(claim)
@@ -203,7 +217,7 @@ async def test_bad_settings_fail_the_claim_by_name_and_leave_nothing(pool, node)
         ({"client": ClientSettings((structs.replace(pin, sha256="0" * 64),))}, f"has the digest {pin.sha256}, not 000"),
         ({"client": ClientSettings()}, "name no libcuda.so.1"),
         ({"token_file": wrong}, "answered 401"),
-        ({"token_file": pool.directory / "absent"}, "cannot read the registry's token"),
+        ({"token_file": pool.directory / "absent"}, "absent: No such file"),
     ]:
         await node.restart(**good | changes)
         with pytest.raises(FleetError, match=cause):

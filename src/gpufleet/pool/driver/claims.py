@@ -136,9 +136,12 @@ class Claims:
             _log.warning("cannot undo a failed prepare yet", uid=uid, error=str(error))
 
     async def _release(self, uid: str, *, revoke: bool = True) -> None:
+        record = self._store.records.get(uid)
         self._store.begin(uid)
         if lease := await self._leases.find(uid):
             await self._leases.close(lease, revoke=revoke)
+        elif record:
+            await self._leases.revoke_lost(record.lease_uid)
         self._store.remove(uid)
         self._to_undo.discard(uid)
 

@@ -17,7 +17,7 @@ from gpufleet.api.lease import (
     server_label,
 )
 from gpufleet.api.meta import Metadata
-from gpufleet.api.pool import POOL_DRIVER, TYPE_ATTRIBUTE, TYPE_LABEL, ZONE_ATTRIBUTE, ZONE_LABEL
+from gpufleet.api.pool import CLUSTER_ANNOTATION, POOL_DRIVER, TYPE_ATTRIBUTE, TYPE_LABEL, ZONE_ATTRIBUTE, ZONE_LABEL
 from gpufleet.api.resource import ResourceClaim, ResourceSlice
 from gpufleet.kube.client import ApiError, Client
 from gpufleet.kube.finalizers import remove_finalizer
@@ -40,6 +40,7 @@ class Leases:
         self._registry = registry
         self._node = node
         self._pools: dict[str, tuple[str, str]] = {}
+        self._cluster = ""
 
     async def find(self, claim_uid: str) -> GPULease | None:
         return await self._client.get(GPULease, lease_name(claim_uid, self._node))
@@ -82,6 +83,7 @@ class Leases:
                 spec.gpu_count,
                 key=lease.mint_key,
                 group=spec.claim.uid,
+                owner=self._cluster,
                 seconds=TOKEN_SECONDS,
             )
         except FleetError:
@@ -117,6 +119,10 @@ class Leases:
                 if error.status not in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
                     raise
 
+    async def revoke_lost(self, lease_uid: str) -> None:
+        """Someone may have stripped the lease's finalizer. Its UID is all that the hub needs."""
+        await self._registry.revoke(key=lease_uid)
+
     async def _zone_and_type(self, pool: str) -> tuple[str, str]:
         """All devices of a pool have the same attributes, so they are read once."""
         if pool not in self._pools:
@@ -130,6 +136,7 @@ class Leases:
             if missing := {ZONE_ATTRIBUTE, TYPE_ATTRIBUTE} - found.keys():
                 raise FleetError(f"device {device.name} of pool {pool} lacks {' and '.join(sorted(missing))}")
             self._pools[pool] = found[ZONE_ATTRIBUTE], found[TYPE_ATTRIBUTE]
+            self._cluster = slices[0].metadata.annotations.get(CLUSTER_ANNOTATION, "")
         return self._pools[pool]
 
 
