@@ -1,14 +1,14 @@
-"""The pods and claims of the few nodes that are being drained, kept current by two watches that cache nothing else."""
+"""The pods and claims of the few nodes that are being drained, kept current by two watches that cache no other pod."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Generic
 
 import msgspec
 
 from gpufleet.api.core import UNFINISHED, Pod
-from gpufleet.api.meta import Object
+from gpufleet.api.meta import Metadata, Object
 from gpufleet.api.resource import ResourceClaim
 from gpufleet.kube.client import Page, T, path_of
 from gpufleet.kube.process import Process
@@ -17,6 +17,8 @@ from gpufleet.usage.users import Occupants, claim_keys
 # From this many claims on, one short list of their namespace is tried in place of a request for each.
 _CLAIMS_WORTH_A_LIST = 3
 _SHORT_LIST = 50
+# Under 2 MiB. Any other claim costs a request when its node is drained.
+_MAX_RECALLED = 2000
 
 
 def _version(item: Object) -> int:
@@ -59,6 +61,8 @@ class Occupancy:
         self._followed: dict[str, _Followed] = {}
         self._nodes_by_claim: dict[str, set[str]] = {}
         self._large_namespaces: set[str] = set()
+        # The last claims that the feed has shown to be reserved, packed.
+        self._reserved: dict[str, bytes] = {}
         self._last_pod_version = ""
         process.feed(Pod, self._pod_changed, self._start_again, fields=f"spec.nodeName!=,{UNFINISHED}")
         process.feed(ResourceClaim, self._claim_changed, self._start_again)
@@ -79,7 +83,8 @@ class Occupancy:
             followed.watched_claims |= unread
             for key in unread:
                 self._nodes_by_claim.setdefault(key, set()).add(node)
-            for claim in await self._read_claims(unread):
+            recalled = self._recall(unread, followed.pods.present.values())
+            for claim in (*recalled, *await self._read_claims(unread - {each.key for each in recalled})):
                 followed.claims.note(claim)
             followed.read_claims |= unread
 
@@ -111,6 +116,14 @@ class Occupancy:
             if key in in_use or any(each.uid in followed.pods.uids for each in claim.status.reserved_for)
         }
 
+    def _recall(self, keys: set[str], pods: Iterable[Pod]) -> list[ResourceClaim]:
+        """However far the feed lags, a claim keeps its devices while it is reserved for a pod that has not ended."""
+        uids = {pod.metadata.uid for pod in pods}
+        known = (
+            msgspec.msgpack.decode(self._reserved[key], type=ResourceClaim) for key in keys & self._reserved.keys()
+        )
+        return [claim for claim in known if any(each.uid in uids for each in claim.status.reserved_for)]
+
     async def _read_claims(self, keys: set[str]) -> list[ResourceClaim]:
         wanted = defaultdict(set)
         for key in keys:
@@ -139,12 +152,21 @@ class Occupancy:
             self._on_change(pod.spec.node_name)
 
     def _claim_changed(self, claim: ResourceClaim, gone: bool) -> None:
+        if claim.status.reserved_for and not gone:
+            whole = claim.metadata
+            slim = Metadata(whole.name, whole.namespace, whole.uid, whole.resource_version)
+            self._reserved[claim.key] = msgspec.msgpack.encode(ResourceClaim(metadata=slim, status=claim.status))
+            if len(self._reserved) > _MAX_RECALLED:
+                del self._reserved[next(iter(self._reserved))]
+        else:
+            self._reserved.pop(claim.key, None)
         for node in self._nodes_by_claim.get(claim.key, ()):
             self._followed[node].claims.note(claim, gone)
             self._on_change(node)
 
     def _start_again(self) -> None:
         self._last_pod_version = ""
+        self._reserved.clear()
         for node in list(self._followed):
             self.forget(node)
             self._on_change(node)
