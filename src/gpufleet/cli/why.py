@@ -50,7 +50,10 @@ def why(
 
     kind, _ = parse_subject(subject, namespace or "default")
     ask_hub = _hub_reader(hub, token_file, hub_ca) if hub and kind == "request" else None
-    flags = [f"--{name}={value}" for name, value in (("kubeconfig", kubeconfig), ("context", context)) if value]
+    flags = {
+        "cluster": _flags({"kubeconfig": kubeconfig, "context": context}),
+        "hub": _flags({"hub": hub, "token-file": token_file, "hub-ca": hub_ca}),
+    }
 
     async def read() -> "Answer":
         try:
@@ -59,13 +62,17 @@ def why(
                 return await explain(client, subject, chosen, ask_hub=ask_hub, flags=flags)
         except InputError as error:
             # Who only submits work to a hub may have no cluster at all.
-            if ask_hub is None or flags:
+            if ask_hub is None or flags["cluster"]:
                 raise
-            return await explain_without_cluster(subject, ask_hub, str(error))
+            return await explain_without_cluster(subject, ask_hub, str(error), flags)
 
     answer = asyncio.run(read())
     report(answer, output, lambda: print_answer(answer, datetime.now(UTC)))
     print_gaps(answer.gaps)
+
+
+def _flags(values: dict[str, object]) -> list[str]:
+    return [f"--{name}={value}" for name, value in values.items() if value]
 
 
 def _namespace_of(kubeconfig: Path | None, context: str | None) -> str:

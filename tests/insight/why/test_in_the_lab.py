@@ -130,7 +130,7 @@ async def test_gpus_that_are_in_use_too_few_or_not_selected(rig):
     answer = await rig.why("pod/extended", "Waiting", "are in use$")
     assert f"n1 has 2 such GPUs: 0 free, 2 in use by {rig.namespace}/first" in evidence(answer)
     await rig.why("pod/big", "Blocked", "no node has 3 such GPUs; the most is 2")
-    await rig.why("pod/picky", "Blocked", "selectors or constraints")
+    await rig.why("pod/picky", "Unknown", "selectors or constraints")
     rig.kubectl("delete", "pod", "first")
     await rig.runs("extended")
 
@@ -261,6 +261,8 @@ async def test_an_empty_pool(rig):
     rig.kubectl("delete", "pod", "second")
     rig.fix(answer, "release")
     await rig.runs("third")
+    rig.lab.machine("n3").fault(0, "xid")
+    assert kinds(await rig.why("pod/third", "Blocked", "GPU 0 of n3 is faulty")) == ["pod", "gpulease", "gpu"]
 
 
 async def test_slurms_reason(rig):
@@ -288,7 +290,7 @@ async def test_a_clusters_refusal_from_the_hub_and_from_its_agent(rig):
     at_hub = await eventually(lambda: asked(refused, "Ended"))
     assert at_hub["summary"].startswith("lab refused: NVIDIA_VISIBLE_DEVICES may not be set")
     assert asked(refused, "Ended", "KUBECONFIG=/no/cluster")["summary"] == at_hub["summary"]
-    assert [gap["source"] for gap in asked(refused, "Ended", "GPUFLEET_TOKEN=wrong")["gaps"]] == ["hub"]
+    assert [gap["source"] for gap in asked(refused, "Unknown", "GPUFLEET_TOKEN=wrong")["gaps"]] == ["hub"]
 
 
 async def test_a_firmware_step(rig):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import subprocess
 
 import pytest
@@ -14,8 +15,11 @@ from gpufleet.api.gpunode import GPUNode
 from gpufleet.api.lookup import index_labels
 from gpufleet.api.names import DRIVER, device_name
 from gpufleet.api.nodehold import NodeHold
-from gpufleet.api.pool import POOL_DRIVER, SUPPLY_ANNOTATION, TYPE_LABEL
+from gpufleet.api.pool import POOL_DRIVER, SUPPLY_ANNOTATION, TYPE_LABEL, ZONE_LABEL
 from gpufleet.api.resource import ResourceClaim, ResourceSlice
+from gpufleet.api.workload import WorkloadRequest
+from gpufleet.cli.why import _hub_reader
+from gpufleet.dispatch.agent.labels import AGENT
 from gpufleet.insight.sources import Cause, Sources
 from gpufleet.insight.why import inventory as finding_gpus
 from gpufleet.insight.why.explain import explain
@@ -23,7 +27,7 @@ from gpufleet.insight.why.objects import DeviceClass
 from gpufleet.kube.client import Client, path_of
 from gpufleet.lab import programs
 from gpufleet.stack.observed import DaemonSet
-from tests.insight.fleet import XID_79, add_claim, add_hold, add_node, gpu_uuid, inventory, pci, put, set_status
+from tests.insight.fleet import XID_79, add_claim, add_hold, add_node, ago, gpu_uuid, inventory, pci, put, set_status
 from tests.insight.why.builders import claim, evidence, kinds, pod
 from tests.kube.support import kubeconfig_text
 from tests.support import eventually, free_port, gpufleet, kubectl
@@ -65,7 +69,7 @@ async def client(plane):
         yield client
 
 
-async def why(client, subject):
+async def why(client, subject, **options):
     """Once the API server's cache has all that the test wrote."""
 
     async def versions(cls, query):
@@ -73,11 +77,11 @@ async def why(client, subject):
         return {each["metadata"]["resourceVersion"] for each in listed["items"]}
 
     async def caught_up():
-        kinds = (Node, Pod, GPUNode, NodeHold, ResourceSlice)
+        kinds = (Node, Pod, GPUNode, NodeHold, ResourceSlice, WorkloadRequest)
         return all([await versions(cls, {}) == await versions(cls, {"resourceVersion": "0"}) for cls in kinds])
 
     await eventually(caught_up)
-    return await explain(client, subject)
+    return await explain(client, subject, **options)
 
 
 async def node(client, name, status=None, *, zone, taints=(), busy=False):
@@ -197,7 +201,7 @@ async def test_a_pool_that_is_absent_out_of_reach_silent_or_taken(client):
         client,
         ResourceSlice,
         "pool",
-        labels={TYPE_LABEL: "h100"},
+        labels={ZONE_LABEL: "far", TYPE_LABEL: "h100"},
         spec=spec | {"nodeSelector": {"nodeSelectorTerms": [{"matchExpressions": [zone]}]}},
     )
     assert (await supply(offered=2)).summary == "no node that it may use is in the pool's zone far"
@@ -205,6 +209,43 @@ async def test_a_pool_that_is_absent_out_of_reach_silent_or_taken(client):
     assert (await supply(silent=2)).summary == "pool far/h100 is empty: hosts have stopped reporting"
     assert (await supply(offered=1)).summary == "pool far/h100 offers 1 GPU, and it needs 2"
     assert (await supply(offered=2)).verdict == "Waiting"
+
+    # Neither a large pool that is out of its reach, nor a fault in a pool of another type, is the cause.
+    other = {SUPPLY_ANNOTATION: json.dumps({"zone": "away", "gpuType": "H100", "offered": 999})}
+    away = {"nodeSelector": {"nodeSelectorTerms": [{"matchExpressions": [zone | {"values": ["away"]}]}]}}
+    away |= {"pool": spec["pool"] | {"name": "away/h100"}}
+    labels = {ZONE_LABEL: "away", TYPE_LABEL: "h100"}
+    await asyncio.gather(
+        *(put(client, ResourceSlice, f"away-{n}", None, "", labels, other, spec=spec | away) for n in range(33))
+    )
+    await add_node(
+        client, "a-server", inventory("a-server", 1, faulty=[0], allocator="pool", model="NVIDIA L4"), zone="far"
+    )
+    assert (await supply(offered=1, withheld=1)).summary == "pool far/h100 offers 1 GPU, and it needs 2"
+    assert (await supply(offered=1, withheld=1, gpuType="L4")).blocker == "gpu/a-server/0"
+
+
+async def test_a_request_leads_into_its_pending_pod_even_while_the_hub_is_down(client, monkeypatch):
+    monkeypatch.setenv("GPUFLEET_TOKEN", "dummy")
+    down = _hub_reader(f"http://127.0.0.1:{free_port()}", None, None)
+    await node(client, "for-work", inventory("for-work", 1, faulty=[0]), zone="work")
+    await pending(client, "0-sr-1", zone="work")
+    status = {"instances": [{"id": "0-sr-1", "state": "starting", "since": ago()}]}
+    spec = {"type": "Task", "requestId": "r-1", "form": "Container"}
+    await put(client, WorkloadRequest, "sr-1", status, labels={AGENT: "default"}, spec=spec)
+    answer = await why(client, "request/r-1", ask_hub=down)
+    assert kinds(answer) == ["workloadrequest", "pod", "resourceclaim", "nodes", "gpu"] and XID_79 in evidence(answer)
+    assert (answer.verdict, [(gap.source, gap.cause) for gap in answer.gaps]) == ("Blocked", [("hub", "Down")])
+
+    refusal = {"type": "Ready", "status": "False", "reason": "HandedBack", "message": "", "lastTransitionTime": ago()}
+    await set_status(client, WorkloadRequest, "sr-1", {"instances": [], "conditions": [refusal]})
+
+    async def down_at_once(name):
+        raise FleetError(answer.gaps[0].message)
+
+    assert (await why(client, "request/sr-1", ask_hub=down_at_once)).verdict == "Unknown"
+    with pytest.raises(FleetError, match=r"request r-2 could not be read: .*hub"):
+        await why(client, "request/r-2", ask_hub=down_at_once)
 
 
 async def test_without_a_right_it_shows_the_rest_and_never_says_that_all_is_well(client, plane):
@@ -268,16 +309,27 @@ async def test_the_cost_does_not_grow_with_the_fleet(client, plane):
     async def grow(numbers):
         await asyncio.gather(*(node(client, f"busy-{number:03}", zone="big", busy=True) for number in numbers))
 
+    async def lists_from_etcd():
+        metrics = (await client.request("GET", "/metrics")).decode()
+        kinds = "pods|nodes|resourceclaims|resourceslices|deviceclasses|gpu[a-z]+|nodeholds|fleetpolicies"
+        found = re.findall(rf'^apiserver_storage_list_total.*resource="(?:{kinds})".* (\d+)$', metrics, re.MULTILINE)
+        assert found
+        return sum(map(int, found))
+
     async def cost():
         spent = {}
         await why(client, "pod/anywhere")
+        before = await lists_from_etcd()
         for subject in ("pod/anywhere", "pod/zoned", "node/zz-faulty", f"gpu/{gpu_uuid('zz-faulty', 0)}"):
             async with Recording(plane.kubeconfig) as recording:
                 answer = await explain(recording, subject)
-            assert answer.summary.startswith("GPU 0 of zz-faulty is faulty") and XID_79 in evidence(answer), answer
+            assert "GPU 0 of zz-faulty is faulty" in answer.summary and XID_79 in evidence(answer), answer
+            assert answer.verdict == ("Waiting" if subject.startswith("pod") else "Blocked")
             assert {method for method, _, _ in recording.requests} == {"GET"} and not answer.gaps
             assert all("limit" in query and "continue" not in query for _, _, query in recording.requests if query)
             spent[subject] = len(recording.requests), recording.objects
+        # The API server itself compares each kind's cache with etcd now and then.
+        assert await lists_from_etcd() - before < 16
         return spent
 
     for cls in (NodeHold, GPUNode, Node):

@@ -8,11 +8,12 @@ from datetime import timedelta
 import msgspec
 import pytest
 
-from gpufleet.api.core import Node
+from gpufleet.api.core import Node, NodeTaint
 from gpufleet.api.errors import InputError
 from gpufleet.api.firmware import GPUFirmwareUpdate
 from gpufleet.api.fleetpolicy import FleetPolicy, halt
 from gpufleet.api.gpunode import GPUNode, Partition
+from gpufleet.api.lease import GPULease
 from gpufleet.api.meta import Metadata
 from gpufleet.api.names import DRIVER, device_name
 from gpufleet.api.nodehold import NodeHold
@@ -24,7 +25,7 @@ from gpufleet.api.workload import WorkloadRequest
 from gpufleet.cli.why import print_answer
 from gpufleet.firmware.hold import failure_patch
 from gpufleet.firmware.view import UPDATE_LABEL
-from gpufleet.insight.why import dispatch, pods, slurm
+from gpufleet.insight.why import dispatch, pods, servers, slurm
 from gpufleet.insight.why.answer import Link, Verdict
 from gpufleet.insight.why.demand import Want
 from gpufleet.insight.why.explain import answer_of, parse_subject
@@ -32,7 +33,8 @@ from gpufleet.insight.why.finding import Finding, ends_at, gpufleet, link
 from gpufleet.insight.why.inventory import judge_gpu, judge_node
 from gpufleet.insight.why.objects import Claim, Event, Pod
 from gpufleet.insight.why.scene import Scene
-from gpufleet.insight.why.selectors import read_selectors
+from gpufleet.insight.why.selectors import Selection, read_selectors
+from gpufleet.insight.why.shortage import among, judge, mend
 from gpufleet.insight.why.supply import supply_of
 from tests.firmware.builders import manifest as firmware_update
 from tests.insight.fleet import READY, XID_79, ago, gpu_uuid, incident, inventory, pci
@@ -191,6 +193,34 @@ def test_a_repairs_phases(status, more, verdict, cause):
     assert found.verdict == verdict and cause in found.cause and found.chain[0].evidence == [XID_79]
 
 
+def test_notready_nodes_are_named_and_the_budget_is_raised_only_by_what_is_known_to_do():
+    def why(*names, **more):
+        status = {"gpuNodes": 20, "maxUnavailable": 2, "notReady": names}
+        policy = made(FleetPolicy, "default", spec={"mode": "Enforce"}, status=status)
+        queued = a_hold(("FleetPolicy", "default", "Budget"), phase="Queued", priority="Repair")
+        return judge_node(a_scene(holds=[queued], policy=policy, **more))
+
+    three = why("a", "b", "c", cordoned=["a"])
+    assert "b is NotReady" in three.chain[-1].evidence and "in place of 10%" in three.commands[-1].does
+    assert commands(three)[0] == "gpufleet why node/a" and commands(three)[1].endswith('{"maxUnavailable":4}}')
+    assert commands(why(*"abcdefgh")) == ["gpufleet why node/a"]
+    blind = why(unread=frozenset({"nodes"}))
+    assert (blind.verdict, blind.commands) == ("Unknown", ())
+
+
+def test_without_the_holds_a_gpu_is_not_called_free_nor_its_repair_under_way():
+    def why(status, **more):
+        scene = a_scene(status, unread=frozenset({"nodeholds"}), **more)
+        return judge_gpu(scene, scene.gpus[0], [])
+
+    faulty = inventory("n1", 2, faulty=[0])
+    faulty.incidents = (incident(0, "119", "reset"),)
+    attempt = {"number": 1, "action": "reset", "rung": "reset", "approval": "", "name": "h", "bootId": ""}
+    repair = a_repair(phase="Repairing", action="reset", attempts=[attempt | {"startedAt": THEN}])
+    assert why(None).verdict == why(faulty, repairs=[repair]).verdict == "Unknown"
+    assert commands(why(faulty)) == [f"gpufleet hold n1 {pci(0)} --wait"]
+
+
 def test_a_reset_by_hand_releases_nobody_elses_hold():
     def offered(*holds):
         scene = a_scene(inventory("n1", 2, faulty=[0]), holds=holds)
@@ -300,6 +330,88 @@ def test_a_pod_that_has_a_node():
     assert why(evicted).cause == "it is being deleted"
 
 
+def test_the_gpus_are_cleared_of_blame_only_on_evidence():
+    claiming = {"resourceClaims": [{"name": "gpu"}]}
+    crashing = {"containerStatuses": waiting("CrashLoopBackOff")}
+    blind = Scene("n1", unread=frozenset({"gpunodes"}))
+    for status in (READY, crashing):
+        assert pods.follow_bound(blind, a_pod(spec=claiming, **status), [], []).verdict == "Unknown"
+    assert pods.follow_bound(blind, a_pod(**READY), [], []).verdict == "Fine"
+
+    by_plugin = {"containers": [{"name": "main", "resources": {"limits": {"nvidia.com/gpu": "1"}}}]}
+    late = a_pod(spec=by_plugin, startTime=ago(), **crashing)
+    found = pods.follow_bound(a_scene(inventory("n1", 2, faulty=[1], allocator="vendor")), late, [], [])
+    assert found.verdict == "Unknown" and found.also[0].startswith("GPU 1 of n1, which it may have, is faulty")
+
+
+def test_a_pooled_pod_is_explained_from_its_server():
+    def why(scene, uuid=gpu_uuid("n1", 0)):  # noqa: B008
+        pod = a_pod(containerStatuses=waiting("CrashLoopBackOff"))
+        spec = {"claim": {"namespace": "team", "name": "c", "uid": "c"}, "node": "cpu", "zone": "a", "gpuType": "h100"}
+        lease = made(GPULease, "l", spec=spec | {"gpuCount": 1})
+        return servers.judge_servers(pod, [(lease, [uuid], scene)], pods.follow_bound(Scene("cpu"), pod, [], []))
+
+    faulty = why(a_scene(inventory("n1", 2, faulty=[0], allocator="pool")))
+    assert [each.subject for each in faulty.chain] == ["pod/team/train", "gpulease/l", "gpu/n1/0"]
+    assert why(a_scene(inventory("n1", 2, faulty=[1], allocator="pool"))).verdict == "NotAboutGPUs"
+    hit = inventory("n1", 2, allocator="pool")
+    hit.incidents = (incident(0, "31", "restart-app"),)
+    doubts = (why(a_scene(hit)), why(a_scene(), "GPU-lost"), why(Scene("n1", unread=frozenset({"gpunodes"}))))
+    assert {each.verdict for each in doubts} == {"Unknown"}
+
+
+NO_GPU = "0/9 nodes are available: 6 cannot allocate all claims, 3 node(s) had untolerated taint {a: b}."
+
+
+def a_supply(*taints, cordoned=False):
+    scene = a_scene()
+    scene.node.spec.unschedulable = cordoned
+    scene.node.spec.taints = (*taints, *[NodeTaint("node.kubernetes.io/unschedulable", "NoSchedule")] * cordoned)
+    supply = supply_of(scene, a_pod(), Want(link("claim", ""), 1, Selection()))
+    supply.free, supply.out = 2, []
+    return supply
+
+
+def test_one_closed_node_is_the_cause_only_if_no_other_will_take_the_pod():
+    def why(*others, said=NO_GPU, complete=True):
+        best = a_supply(cordoned=True)
+        found = among(mend(best.scene, best), a_pod(), best, [best, *others], said, complete=complete)
+        return found.verdict, commands(found)
+
+    busy, look = a_supply(), ["gpufleet why node/n1"]
+    busy.free, busy.in_use = 0, 2
+    assert why() == ("Blocked", ["kubectl uncordon n1"])
+    assert why(complete=False) == ("Unknown", look)
+    assert why(busy) == ("Waiting", look)
+    assert why(busy, said="0/9 nodes are available: 8 Insufficient cpu.") == ("NotAboutGPUs", look)
+
+
+@pytest.mark.parametrize(
+    ("said", "verdict"),
+    [
+        (NO_GPU, "Waiting"),
+        ("0/9 nodes are available: 6 cannot allocate all claims, 3 Insufficient cpu.", "NotAboutGPUs"),
+        ('running "DynamicResources" filter plugin: CEL runtime error: no such key: memroy', "Unknown"),
+        ("no nodes with enough resources were found: 3 node(s) didn't have enough resources: GPUs.", "Unknown"),
+    ],
+)
+def test_the_schedulers_word_on_a_pod_for_which_gpus_are_free(said, verdict):
+    best = a_supply()
+    assert judge(a_pod(), best.want, best, said, complete=True).verdict == verdict
+
+
+def test_a_toleration_is_narrow_and_not_offered_for_a_sick_node_or_from_a_sample():
+    def why(key, complete=True):
+        best = a_supply(NodeTaint(key, "NoSchedule", "a"))
+        found = judge(a_pod(), best.want, best, NO_GPU, complete=complete)
+        return found.verdict, commands(found)[0]
+
+    assert '{"key":"team","value":"a","effect":"NoSchedule"}' in why("team")[1]
+    assert why("team", complete=False) == ("Unknown", "gpufleet status")
+    for key in ("node.kubernetes.io/disk-pressure", "ToBeDeletedByClusterAutoscaler"):
+        assert why(key) == ("NotAboutGPUs", "kubectl describe node n1")
+
+
 def test_a_later_hold_of_the_same_name_is_not_blamed_for_an_eviction():
     event = made(Event, "e", {"annotations": {"gpufleet.dev/hold": "h"}}, eventTime=ago(minutes=50))
     assert pods.follow_eviction(a_scene(holds=[a_hold()]), "team/a", event).chain[-1].says == "has since been released"
@@ -361,6 +473,8 @@ def test_the_hubs_word_on_the_instance_that_is_furthest_behind(state, reason, ve
     ]
     found = dispatch.follow_hub(dispatch.HubRequest("r", "ana", "task", "busybox", 2, THEN, state, instances))
     assert (found.verdict, found.chain[-1].subject) == (verdict, "instance/i-2") and reason in found.cause
+    fixes = answer_of("request/r", found, [], {"cluster": ["--context=c"], "hub": ["--hub=h"]}).fixes
+    assert all(each.command.endswith(" --hub=h") for each in fixes)
 
 
 def test_an_instance_that_the_agent_ended():
@@ -373,7 +487,7 @@ def test_cluster_text_stays_text(capsys, monkeypatch):
     hostile = "[bold]a\x1b]0;x\x07\nb\u202e\x9b:smile:" + "c" * 10_000
     found = ends_at(Link(hostile, hostile, THEN, [hostile]), Verdict.BLOCKED, hostile, hostile)
     found = found.noting(hostile).offering(gpufleet("x\nrm", "release", "a b;$(c)'"), gpufleet("", "release", "a\x1b"))
-    answer = answer_of("pod/a", found, [], ["--context=my own"])
+    answer = answer_of("pod/a", found, [], {"cluster": ["--context=my own"]})
     assert [shlex.split(each.command) for each in answer.fixes] == [
         ["gpufleet", "release", "a b;$(c)'", "--context=my own"]
     ]

@@ -15,7 +15,7 @@ from gpufleet.insight.why.scene import MAX_OBJECTS
 # Gives the hub's record of a request, or None if it has none. The hub's own types are in a layer beside this one.
 AskHub = Callable[[str], Awaitable[object]]
 
-_CLUSTERS = Command("see each cluster's state and room", ("gpufleet", "clusters"), False)
+_CLUSTERS = Command("see each cluster's state and room", ("gpufleet", "clusters"), "hub")
 
 
 class HubInstance(msgspec.Struct):
@@ -88,7 +88,11 @@ def follow_hub(request: HubRequest) -> Finding:
             if never
             else "The hub offers it again as soon as a cluster will have it."
         )
-        cancel = Command("or give it up", ("gpufleet", "terminate", request.id), False)
+        cancel = Command(
+            "or give it up, which also ends those of its instances that run",
+            ("gpufleet", "terminate", request.id),
+            "hub",
+        )
         found = ends_at(
             here,
             Verdict.BLOCKED if never else Verdict.WAITING,

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from gpufleet.api.errors import FleetError, InputError
 from gpufleet.insight.sources import Cause, Gap, Sources
@@ -13,6 +13,9 @@ from gpufleet.insight.why.finding import Finding
 from gpufleet.kube.client import Client
 
 DEADLINE_SECONDS = 20
+# Those that chose the cluster and the hub, by `Command.asks`.
+Flags = Mapping[str, Sequence[str]]
+NO_FLAGS: Flags = {}
 
 _NAME = r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?"
 _NAMESPACE = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
@@ -49,12 +52,12 @@ async def explain(
     namespace: str = "default",
     *,
     ask_hub: AskHub | None = None,
-    flags: Sequence[str] = (),
+    flags: Flags = NO_FLAGS,
 ) -> Answer:
     """`subject` is pod/NAME, node/NAME, gpu/UUID, gpu/NODE/INDEX, gpu/NODE/ADDRESS or request/ID.
 
-    `flags` choose the cluster, and are added to the commands that it offers. Raises InputError for a malformed subject,
-    and FleetError if there is no such thing, or if not even the subject can be read.
+    `flags` are added to the commands that it offers. Raises InputError for a malformed subject, and FleetError
+    if there is no such thing, or if not even the subject can be read.
     """
     kind, name = parse_subject(subject, namespace)
     sources = Sources(client, DEADLINE_SECONDS, cached=True)
@@ -72,8 +75,8 @@ async def explain(
     return answer_of(f"{kind}/{name}", found, sources.gaps, flags)
 
 
-def answer_of(subject: str, found: Finding, gaps: list[Gap], flags: Sequence[str] = ()) -> Answer:
-    commands = [(each.does, (*each.words, *(flags if each.on_cluster else ()))) for each in found.commands]
+def answer_of(subject: str, found: Finding, gaps: list[Gap], flags: Flags = NO_FLAGS) -> Answer:
+    commands = [(each.does, (*each.words, *flags.get(each.asks, ()))) for each in found.commands]
     broken = found.verdict in (Verdict.BLOCKED, Verdict.WAITING, Verdict.ENDED)
     return Answer(
         subject=subject,
@@ -90,9 +93,10 @@ def answer_of(subject: str, found: Finding, gaps: list[Gap], flags: Sequence[str
     )
 
 
-async def explain_without_cluster(subject: str, ask_hub: AskHub, why_not: str) -> Answer:
+async def explain_without_cluster(subject: str, ask_hub: AskHub, why_not: str, flags: Flags) -> Answer:
     """A request, from the hub's side alone."""
     _, name = parse_subject(subject)
     if (record := await ask_hub(name)) is None:
         raise FleetError(f"the hub has no request {name}")
-    return answer_of(f"request/{name}", follow_hub(as_request(record)), [Gap("cluster", Cause.NOT_INSTALLED, why_not)])
+    gap = Gap("cluster", Cause.NOT_INSTALLED, why_not)
+    return answer_of(f"request/{name}", follow_hub(as_request(record)), [gap], flags)

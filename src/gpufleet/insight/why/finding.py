@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -12,11 +12,11 @@ from gpufleet.insight.why.answer import Link, Verdict
 
 
 class Command(NamedTuple):
-    """`on_cluster` says that it takes --kubeconfig and --context."""
+    """`asks` says whose flags it takes."""
 
     does: str
     words: tuple[str, ...]
-    on_cluster: bool = True
+    asks: Literal["cluster", "hub", "site"] = "cluster"
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,14 @@ def ends_at(link: Link, verdict: Verdict, cause: str, next: str = "", *commands:
 
 def unreadable(what: str) -> Finding:
     return Finding(Verdict.UNKNOWN, f"{what} could not be read", next="Ask again with the rights to read it.")
+
+
+def doubted(found: Finding, unread: Iterable[str]) -> Finding:
+    """Only what was read can clear the GPUs of blame."""
+    hidden = sorted(unread)
+    if not hidden or found.verdict not in (Verdict.FINE, Verdict.NOT_ABOUT_GPUS):
+        return found
+    return replace(found, verdict=Verdict.UNKNOWN, cause=f"{found.cause}, but the {some(hidden)} could not be read")
 
 
 def first_of(findings: Iterable[Finding | None]) -> Finding | None:

@@ -11,7 +11,7 @@ from gpufleet.devices import pci_address
 from gpufleet.insight.sources import Sources
 from gpufleet.insight.why import gpus
 from gpufleet.insight.why.answer import Verdict
-from gpufleet.insight.why.finding import Finding, at, counted, ends_at, link, some, unreadable
+from gpufleet.insight.why.finding import Finding, at, counted, doubted, ends_at, link, some, unreadable
 from gpufleet.insight.why.scene import MAX_EXAMPLES, MAX_OBJECTS, Scene, read_all_of
 from gpufleet.usage.cards import cards_of, has_device_plugin, is_virtual
 
@@ -125,4 +125,5 @@ def judge_gpu(scene: Scene, gpu: GPU, leases: list[GPULease]) -> Finding:
     queued = (
         f"NodeHold {each.name} of {each.spec.owner} is queued for it" for each in scene.holds if each.targets(gpu)
     )
-    return ends_at(here, Verdict.FINE, f"{scene.title(gpu)} is healthy, and {using}").noting(*queued, *notes)
+    well = ends_at(here, Verdict.FINE, f"{scene.title(gpu)} is healthy, and {using}")
+    return doubted(well, scene.unread & _NEEDED).noting(*queued, *notes)

@@ -9,27 +9,11 @@ from gpufleet.insight.why import pool
 from gpufleet.insight.why.answer import Verdict
 from gpufleet.insight.why.candidates import ANYWHERE, Candidates, find_candidates, placements
 from gpufleet.insight.why.demand import Want, read_demand
-from gpufleet.insight.why.finding import (
-    Finding,
-    condition_of,
-    link,
-    some,
-    unreadable,
-)
+from gpufleet.insight.why.finding import Finding, condition_of, link, some, unreadable
 from gpufleet.insight.why.objects import Pod
 from gpufleet.insight.why.scene import Scene, read_scene, with_causes
-from gpufleet.insight.why.shortage import (
-    RETRIED,
-    blames_gpus,
-    choose,
-    elsewhere,
-    judge,
-    mend,
-    other_shortages,
-    survey,
-    unseen,
-    worth_mending,
-)
+from gpufleet.insight.why.scheduler import RETRIED, blames_gpus, elsewhere, unseen
+from gpufleet.insight.why.shortage import among, choose, judge, mend, survey, worth_mending
 from gpufleet.insight.why.supply import supply_of
 from gpufleet.usage.cards import is_virtual
 
@@ -100,7 +84,8 @@ async def _follow_want(
     if hidden and not (best and best.total >= best.needed):
         return True, unreadable(f"the {some(sorted(hidden))}").after(want.link)
     if best and worth_mending(best, said):
-        found = mend(await with_causes(sources, best.scene), best).noting(other_shortages(said, want))
+        found = mend(await with_causes(sources, best.scene), best)
+        found = among(found, pod, best, supplies, said, complete=candidates.complete)
     else:
         found = judge(pod, want, best, said, complete=candidates.complete)
     short = not (best and best.fits and not best.foreign_taints)

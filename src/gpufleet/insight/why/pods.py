@@ -15,6 +15,7 @@ from gpufleet.insight.why.finding import (
     at,
     condition_of,
     counted,
+    doubted,
     ends_at,
     first_of,
     kubectl,
@@ -27,6 +28,8 @@ from gpufleet.insight.why.scene import Scene
 
 _PREPARE = "FailedPrepareDynamicResources"
 _ROUNDING = timedelta(seconds=2)
+# Without any of these, a fault or a hold would go unseen.
+TELLING = frozenset({"gpunodes", "nodeholds", "resourceclaims"})
 
 
 def eviction_in(events: Sequence[Event]) -> Event | None:
@@ -72,10 +75,22 @@ def follow_bound(scene: Scene, pod: Pod, claims: Sequence[Claim], events: Sequen
         return _unprepared(scene, pod, own, claims, refusal).after(here)
     if found := threat_to(scene, pod, own):
         return found.after(here)
-    notes = _app_faults(scene, pod, own)
+    notes = app_faults(scene, pod, own) or ([] if claims else _faults_nearby(scene, pod))
     if pod.ready:
-        return ends_at(here, Verdict.FINE, _how_it_runs(scene, pod, own, claims)).noting(*notes)
-    return _unready(pod, events, notes)
+        found = ends_at(here, Verdict.FINE, _how_it_runs(scene, pod, own, claims)).noting(*notes)
+    else:
+        found = _unready(pod, events, notes)
+    return doubted(found, scene.unread & TELLING) if _asks_for_gpus(pod) else found
+
+
+def _faults_nearby(scene: Scene, pod: Pod) -> list[str]:
+    """A device plugin may have given it any GPU of the node, and one that broke before the pod came."""
+    return [
+        f"{scene.title(gpu)}, which it may have, is faulty: {each.message}"
+        for gpu in (scene.gpus if _asks_for_gpus(pod) else ())
+        for each in gpus.incidents_of(scene, gpu)
+        if each.action.fences
+    ][:3]
 
 
 def _unready(pod: Pod, events: Sequence[Event], notes: Sequence[str]) -> Finding:
@@ -129,7 +144,7 @@ def threat_to(scene: Scene, pod: Pod, own: Sequence[GPU]) -> Finding | None:
     return first_of(found) or first_of(gpus.follow_gpu(scene, gpu) for gpu in own)
 
 
-def _app_faults(scene: Scene, pod: Pod, own: Sequence[GPU]) -> list[str]:
+def app_faults(scene: Scene, pod: Pod, own: Sequence[GPU]) -> list[str]:
     """Faults since the pod started that may have ended its processes. With no `own`, those of the whole node."""
     start, status = pod.status.start_time, scene.gpu_node.status if scene.gpu_node else None
     if not (start and status and (own or _asks_for_gpus(pod))):
@@ -150,7 +165,7 @@ def _finished(scene: Scene, pod: Pod) -> Finding:
     container = machine.troubled_container(pod)
     cause = pod.status.message or (f"its {machine.trouble_of(container)}" if container else "it has failed")
     found = Finding(Verdict.ENDED, cause, commands=(machine.look_at(pod),))
-    return found.noting(*_app_faults(scene, pod, ()))
+    return found.noting(*app_faults(scene, pod, ()))
 
 
 def _terminating(scene: Scene, pod: Pod, events: Sequence[Event]) -> Finding:
@@ -173,13 +188,8 @@ def _terminating(scene: Scene, pod: Pod, events: Sequence[Event]) -> Finding:
 
 def _unprepared(scene: Scene, pod: Pod, own: Sequence[GPU], claims: Sequence[Claim], refusal: Event) -> Finding:
     here = _claim_link(scene, claims, refusal)
-    again = kubectl(
-        "or delete the pod, so that its successor gets another GPU",
-        "delete",
-        "pod",
-        pod.name,
-        namespace=pod.metadata.namespace,
-    )
+    then = "so that its successor gets another GPU" if pod.metadata.owner_references else "which nothing makes anew"
+    again = kubectl(f"or delete the pod, {then}", "delete", "pod", pod.name, namespace=pod.metadata.namespace)
     found = first_of(gpus.follow_gpu(scene, gpu) for gpu in own) or (gpus.software_trouble(scene) if own else None)
     if found:
         return found.after(here).offering(again)

@@ -16,7 +16,7 @@ from gpufleet.insight.why.finding import (
     link,
     patch,
 )
-from gpufleet.insight.why.scene import Scene
+from gpufleet.insight.why.scene import MAX_EXAMPLES, Scene
 
 HALTS = ("Observe", "NotPermitted", "Frozen", "BreakerTripped")
 _SUBJECT = f"fleetpolicy/{POLICY_NAME}"
@@ -69,24 +69,36 @@ def follow_budget(scene: Scene, work: str, since: datetime | None) -> Finding:
     status = scene.policy.status if scene.policy else None
     holds = [each for each in scene.charged_holds if each.spec.node != scene.name]
     cordoned = [name for name in scene.cordoned if name != scene.name]
+    not_ready = [name for name in (status.not_ready if status else ()) if name != scene.name]
     spenders = [
         *(f"{each.spec.node} is held by {each.name} of {each.spec.owner}" for each in holds),
         *(f"{name} is cordoned" for name in cordoned),
+        *(f"{name} is NotReady" for name in not_ready),
     ]
+    held = {each.spec.node for each in holds}
+    freeing = [name for name in cordoned if name not in {*held, *not_ready}]
+    hidden = sorted(scene.unread & {"fleetpolicies", "nodeholds", "nodes", "gpunodes"})
+    counted_all = not hidden and len(spenders) < MAX_EXAMPLES
     commands = [
         *(release(each) for each in [each for each in holds if is_manual(each)][:2]),
-        *(kubectl(f"give back the place of {name}", "uncordon", name) for name in cordoned[:2]),
+        *(kubectl(f"reopen {name}, if whoever cordoned it is done", "uncordon", name) for name in freeing[:2]),
+        *(gpufleet(f"see what is wrong with {name}", "why", f"node/{name}") for name in not_ready[:1]),
     ]
     says = "has no place left in its budget"
-    if status:
+    if status and scene.policy:
         says = f"lets {status.max_unavailable} of {counted(status.gpu_nodes, 'GPU node')} be out at once"
-        room = max(status.max_unavailable, len({each.spec.node for each in holds}.union(cordoned))) + 1
-        does = f"let {counted(room, 'node')} be out at once; holds that are ahead in the queue go first"
-        commands.append(patch(does, "fleetpolicy", POLICY_NAME, {"maxUnavailable": room}))
+        # With more nodes out than were seen, nobody can say what would be enough.
+        if counted_all:
+            room = max(status.max_unavailable, len({*held, *cordoned, *not_ready})) + 1
+            does = (
+                f"let {counted(room, 'node')} be out at once from now on, in place of "
+                f"{scene.policy.spec.max_unavailable}; holds that are ahead in the queue go first"
+            )
+            commands.append(patch(does, "fleetpolicy", POLICY_NAME, {"maxUnavailable": room}))
     returns = any(not is_manual(each) for each in holds) and bool(status and status.max_unavailable)
     return ends_at(
-        link(_SUBJECT, says, since, *spenders),
-        Verdict.WAITING if returns else Verdict.BLOCKED,
+        link(_SUBJECT, says, since, *spenders, "" if counted_all else "there may be more"),
+        Verdict.WAITING if returns else Verdict.UNKNOWN if hidden or holds[MAX_EXAMPLES - 1 :] else Verdict.BLOCKED,
         f"the disruption budget is used up, so {work} waits its turn",
         "It starts when a held, cordoned or NotReady GPU node returns. Repairs go first, and rollouts last.",
         *commands,

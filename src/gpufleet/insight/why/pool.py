@@ -1,25 +1,35 @@
 """Why the pool has nothing for a claim, from what the operator wrote on its slices."""
 
 import asyncio
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from gpufleet.api.core import Node
-from gpufleet.api.lease import GPULease, lease_name
+from gpufleet.api.lease import GPULease
 from gpufleet.api.names import Allocator
-from gpufleet.api.pool import POOL_DRIVER, SUPPLY_ANNOTATION, TYPE_ATTRIBUTE, TYPE_LABEL, ZONE_ATTRIBUTE, Supply, slug
+from gpufleet.api.pool import (
+    POOL_DRIVER,
+    SUPPLY_ANNOTATION,
+    TYPE_ATTRIBUTE,
+    TYPE_LABEL,
+    ZONE_ATTRIBUTE,
+    ZONE_LABEL,
+    Supply,
+    slug,
+)
 from gpufleet.insight.sources import Sources
-from gpufleet.insight.why import gpus, pods
+from gpufleet.insight.why import gpus
 from gpufleet.insight.why.answer import Link, Verdict
 from gpufleet.insight.why.candidates import MAX_TERMS, TROUBLED_SAMPLE, label_selector, placements, troubled_nodes
 from gpufleet.insight.why.demand import Want
 from gpufleet.insight.why.finding import Finding, counted, ends_at, kubectl, link, some, unreadable
-from gpufleet.insight.why.objects import Claim, Pod, PoolSlice
-from gpufleet.insight.why.scene import MAX_EXAMPLES, read_all_of, read_scene, with_causes
+from gpufleet.insight.why.objects import Pod, PoolSlice
+from gpufleet.insight.why.scene import Scene, read_scene, with_causes
+from gpufleet.pool.gate.offer import gpu_type as type_of
 
-MAX_SLICES = 32
+MAX_SLICES = 8
+MAX_LISTS = 32
 MAX_LEASES = 50
 
 
@@ -48,10 +58,10 @@ async def follow_pool(sources: Sources, pod: Pod, want: Want, blamed: bool) -> F
     )
     gpu_type = gpu_type or ("" if want.selection else want.resource.partition("/")[2])
     labels = f"{TYPE_LABEL}={slug(gpu_type)}" if gpu_type else ""
-    listed = await sources.first(PoolSlice, MAX_SLICES, labels=labels, fields=f"spec.driver={POOL_DRIVER}")
-    if listed is None:
-        return unreadable("the pool's slices")
-    pools = [each for each in _pools(listed[0]) if zone in ("", each.supply.zone)]
+    slices = await _slices_of_each_pool(sources, labels)
+    if isinstance(slices, Finding):
+        return slices
+    pools = [each for each in _pools(slices) if zone in ("", each.supply.zone)]
     if not pools:
         which = f"{gpu_type} GPUs" if gpu_type else "GPUs"
         then = (
@@ -59,7 +69,7 @@ async def follow_pool(sources: Sources, pod: Pod, want: Want, blamed: bool) -> F
         )
         look = kubectl("see each node's allocator", "get", "gpunodes")
         here = link("pool", f"has no slice of {which}" + (f" in zone {zone}" if zone else ""))
-        return ends_at(here, Verdict.UNKNOWN if listed[1] else Verdict.BLOCKED, f"the pool has no {which}", then, look)
+        return ends_at(here, Verdict.BLOCKED, f"the pool has no {which}", then, look)
     usable = await asyncio.gather(*(_is_in_reach(sources, pod, each) for each in pools))
     best = max(zip(usable, pools, strict=True), key=lambda pair: (pair[0], pair[1].supply.offered))[1]
     if not any(usable):
@@ -67,7 +77,28 @@ async def follow_pool(sources: Sources, pod: Pod, want: Want, blamed: bool) -> F
         return ends_at(best.link, Verdict.BLOCKED, cause, f"Only nodes with {best.selector} can use this pool.")
     if best.supply.offered < want.count:
         return await _too_few(sources, best, want.count)
+    if blamed and want.selection and not want.selection.exact:
+        cause = f"too few slots of pool {best.name} are free, or the claim's selectors or constraints rule them out"
+        return ends_at(best.link, Verdict.UNKNOWN, cause, "", kubectl("see who has them", "get", "gpuleases"))
     return await _taken(sources, best) if blamed else None
+
+
+async def _slices_of_each_pool(sources: Sources, labels: str) -> list[PoolSlice] | Finding:
+    """One pool may have hundreds of slices, so a list that is cut short is asked again without that pool."""
+    slices, selectors = [], [labels]
+    for _ in range(MAX_LISTS):
+        asked = selectors.pop()
+        listed = await sources.first(PoolSlice, MAX_SLICES, labels=asked, fields=f"spec.driver={POOL_DRIVER}")
+        if listed is None:
+            return unreadable("the pool's slices")
+        slices += listed[0]
+        if listed[0] and listed[1]:
+            zone, gpu_type = (listed[0][0].metadata.labels.get(key, "") for key in (ZONE_LABEL, TYPE_LABEL))
+            others = (f"{ZONE_LABEL}!={zone}", f"{ZONE_LABEL}={zone},{TYPE_LABEL}!={gpu_type}")
+            selectors += [",".join(filter(None, (asked, each))) for each in others]
+        if not selectors:
+            return slices
+    return Finding(Verdict.UNKNOWN, "it could use more pools than are looked at")
 
 
 def _pools(slices: list[PoolSlice]) -> list[Pool]:
@@ -92,14 +123,10 @@ async def _is_in_reach(sources: Sources, pod: Pod, pool: Pool) -> bool:
 
 async def _too_few(sources: Sources, pool: Pool, count: int) -> Finding:
     supply = pool.supply
-    for name in await troubled_nodes(sources, TROUBLED_SAMPLE) if supply.withheld else ():
+    would_do = supply.withheld and supply.offered + supply.withheld + supply.silent >= count
+    for name in await troubled_nodes(sources, TROUBLED_SAMPLE) if would_do else ():
         scene = await read_scene(sources, name)
-        serves = (
-            scene.gpu_node
-            and scene.gpu_node.status.allocator == Allocator.POOL
-            and supply.zone in scene.labels.values()
-        )
-        if serves and (found := gpus.node_troubles(await with_causes(sources, scene))):
+        if _serves(scene, supply) and (found := gpus.node_troubles(await with_causes(sources, scene))):
             return found.after(pool.link)
     cause = f"pool {pool.name} offers {counted(supply.offered, 'GPU')}, and it needs {count}"
     if not supply.offered:
@@ -123,6 +150,13 @@ async def _too_few(sources: Sources, pool: Pool, count: int) -> Finding:
     return ends_at(pool.link, Verdict.BLOCKED, cause, then, look)
 
 
+def _serves(scene: Scene, supply: Supply) -> bool:
+    if not scene.gpu_node or scene.gpu_node.status.allocator != Allocator.POOL:
+        return False
+    types = {slug(scene.labels.get(TYPE_LABEL) or type_of(gpu.model)) for gpu in scene.gpus}
+    return supply.zone in scene.labels.values() and slug(supply.gpu_type) in types
+
+
 async def _taken(sources: Sources, pool: Pool) -> Finding:
     listed = await sources.first(GPULease, MAX_LEASES)
     ours = (pool.supply.zone, pool.supply.gpu_type.lower())
@@ -135,16 +169,3 @@ async def _taken(sources: Sources, pool: Pool) -> Finding:
     look = kubectl("see who has them", "get", "gpuleases")
     cause = f"too few slots of pool {pool.name} are free"
     return ends_at(here, Verdict.WAITING, cause, "It is scheduled when enough of their pods have ended.", look)
-
-
-async def follow_servers(sources: Sources, pod: Pod, claims: Sequence[Claim]) -> Finding | None:
-    """What is wrong with the pooled GPUs that a pod has, on the nodes that serve them."""
-    for claim in (each for each in claims if any(device.driver == POOL_DRIVER for device in each.devices)):
-        lease = await sources.get(GPULease, lease_name(claim.metadata.uid, pod.spec.node_name))
-        if not isinstance(lease, GPULease):
-            continue
-        for server in lease.spec.servers[:MAX_EXAMPLES]:
-            scene = await read_all_of(sources, server.node)
-            if found := pods.threat_to(scene, pod, [gpu for gpu in scene.gpus if gpu.uuid in server.gpus]):
-                return found.after(link(lease, f"has {counted(len(server.gpus), 'GPU')} of {server.node}"))
-    return None

@@ -38,14 +38,17 @@ def _by_hand(scene: Scene, gpu: GPU, fault: Link, need: Action | None) -> Findin
     if held := next((each for each in scene.holds if each.targets(gpu)), None):
         found = found.noting(holds.follow_hold(scene, held).cause)
         ready = held.ready and policy.is_manual(held) and not harsher
-        return found.offering(gpufleet(check, "release", held.name, "--check")) if ready else found
+        if_done = f"{check}, if {held.spec.owner} is done with it"
+        return found.offering(gpufleet(if_done, "release", held.name, "--check")) if ready else found
     if stop := policy.halt_in(scene):
         return found.noting(f"a hold would not start: {stop.message}")
     if harsher:
         return found.offering(gpufleet("drain the node first", "hold", scene.name, "--scope", "node", "--wait"))
     found = found.offering(gpufleet("free the GPU for a reset", "hold", scene.name, gpu.pci, "--wait"))
     # By the node's name, it would release other people's holds too.
-    return found if scene.holds else found.offering(gpufleet(check, "release", scene.name, "--check"))
+    if scene.holds or "nodeholds" in scene.unread:
+        return found
+    return found.offering(gpufleet(check, "release", scene.name, "--check"))
 
 
 def _follow_repair(scene: Scene, gpu: GPU, repair: GPURepair) -> Finding:
@@ -73,6 +76,9 @@ def _follow_repair(scene: Scene, gpu: GPU, repair: GPURepair) -> Finding:
         )
     if status.attempt:
         hold = scene.hold(status.attempt.name)
+        if "nodeholds" in scene.unread:
+            here = link(repair, f"has begun a {status.action}", status.attempt.started_at, status.message, *tried)
+            return unreadable(f"{title} is faulty, and the hold for its repair").after(here)
         if hold is None or hold.ready:
             return work.attempt_of(scene, repair)
         here = link(repair, f"waits for the hold for its {status.action}", status.attempt.started_at, *tried)

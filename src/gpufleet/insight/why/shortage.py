@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 import msgspec
 
@@ -23,9 +24,11 @@ from gpufleet.insight.why.finding import (
 )
 from gpufleet.insight.why.objects import Pod
 from gpufleet.insight.why.scene import Scene
+from gpufleet.insight.why.scheduler import RETRIED, blames_gpus, blames_more, elsewhere, other_shortages
 from gpufleet.insight.why.supply import Supply
 
-RETRIED = "The scheduler tries again whenever the cluster changes."
+# Taints of Kubernetes itself and of autoscalers: the node is sick, about to go, or not for workloads.
+_UNFIT = re.compile(r"kubernetes\.io/|karpenter\.sh/|ClusterAutoscaler")
 
 
 def choose(supplies: Sequence[Supply]) -> Supply | None:
@@ -63,11 +66,6 @@ def worth_mending(supply: Supply, said: str) -> bool:
     return supply.closed or (supply.could_be_mended and (not said or blames_gpus(said, supply.want)))
 
 
-def other_shortages(said: str, want: Want) -> str:
-    others = sorted({name.rstrip(".,") for name in re.findall(r"Insufficient (\S+)", said)} - {want.resource})
-    return f"some nodes also have too little {some(others)} for it, so this may not be all" if others else ""
-
-
 def mend(scene: Scene, supply: Supply) -> Finding:
     """For a node that would take the pod if it were open and its idle GPUs were in service."""
     # A hold that closes the node for a repair is better explained from the fault.
@@ -85,6 +83,25 @@ def mend(scene: Scene, supply: Supply) -> Finding:
         here = link(f"node/{scene.name}", "is tainted as held, starting or not ready")
         return ends_at(here, Verdict.WAITING, f"{scene.name} has yet to open", "Its taint goes with its cause.", look)
     return _not_offered(scene, supply).offering(look)
+
+
+def among(found: Finding, pod: Pod, best: Supply, supplies: Sequence[Supply], said: str, *, complete: bool) -> Finding:
+    """What keeps the pod off one node is the whole cause only if no other node will ever take it."""
+    name, want = best.scene.name, best.want
+    found = found.noting(other_shortages(said, want))
+    look = gpufleet(f"see what would bring {name} back", "why", f"node/{name}")
+    if any(each.will_come_free for each in supplies):
+        if said and not blames_gpus(said, want):
+            return elsewhere(pod, said, "other nodes with such GPUs are open").noting(found.cause).offering(look)
+        cause = f"the GPUs that it could have are in use, and {found.cause}"
+        then = f"It is scheduled when enough of those pods have ended, or when {name} is back."
+        return replace(found, verdict=Verdict.WAITING, cause=cause, next=then, commands=(look,))
+    if not complete and found.verdict is Verdict.BLOCKED:
+        cause = f"{found.cause}; a node that was not looked at may take it sooner"
+        return replace(found, verdict=Verdict.UNKNOWN, cause=cause, commands=(look,))
+    if want.selection and not want.selection.exact:
+        return found.noting(f"the claim's selectors or constraints may rule out {name} all the same")
+    return found
 
 
 def _not_offered(scene: Scene, supply: Supply) -> Finding:
@@ -109,10 +126,6 @@ def _not_offered(scene: Scene, supply: Supply) -> Finding:
     return ends_at(here, Verdict.BLOCKED, f"the vendor's allocator does not offer the GPUs of {scene.name}", then)
 
 
-def blames_gpus(said: str, want: Want) -> bool:
-    return "cannot allocate all claims" in said or bool(want.resource and f"Insufficient {want.resource}" in said)
-
-
 def judge(pod: Pod, want: Want, best: Supply | None, said: str, *, complete: bool) -> Finding:
     """For all but a node that can be mended."""
     status = gpufleet("see every GPU", "status")
@@ -126,7 +139,11 @@ def judge(pod: Pod, want: Want, best: Supply | None, said: str, *, complete: boo
         then = "It waits until such a node joins. A pod's GPUs must all be on one node."
         return Finding(Verdict.BLOCKED if complete else Verdict.UNKNOWN, cause, (), then, (status,))
     if best.foreign_taints:
-        return _untolerated(pod, best)
+        found = _untolerated(pod, best)
+        if complete:
+            return found
+        cause = f"{found.cause}, and there may be nodes without it that were not looked at"
+        return replace(found, verdict=Verdict.UNKNOWN, cause=cause, commands=(status,))
     if best.could_be_mended and not best.fits:
         return elsewhere(pod, said, f"{best.scene.name} has GPUs out of service")
     if not best.fits:
@@ -146,51 +163,27 @@ def judge(pod: Pod, want: Want, best: Supply | None, said: str, *, complete: boo
             "-o",
             "yaml",
         )
-        return Finding(Verdict.BLOCKED, cause, (), "It waits until a matching GPU is free.", (look,))
-    # Each node counts once in the scheduler's message, under the first test that it failed.
-    if said.partition("available: ")[2].partition(". ")[0].count(", "):
+        found = Finding(Verdict.UNKNOWN, cause, (), "It waits until a matching GPU is free.", (look,))
+        return found.noting(other_shortages(said, want))
+    if blames_more(said, want):
         return elsewhere(pod, said, f"{best.scene.name} has the GPUs")
     cause = f"{best.scene.name} has enough free GPUs now, which the scheduler has yet to use"
     return Finding(Verdict.WAITING, cause, next=f"{RETRIED} If this lasts, look for a DeviceTaintRule.")
 
 
-def elsewhere(pod: Pod, said: str, fact: str) -> Finding:
-    if not said:
-        return unseen(pod)
-    return Finding(Verdict.NOT_ABOUT_GPUS, f"{fact}, but the scheduler says: {said}", next=RETRIED)
-
-
 def _untolerated(pod: Pod, supply: Supply) -> Finding:
     taints, name = supply.foreign_taints, supply.scene.name
     keys = some([each.key for each in taints])
-    added = [
-        {
-            "op": "add",
-            "path": "/spec/tolerations/-",
-            "value": {"key": each.key, "operator": "Exists", "effect": each.effect},
-        }
-        for each in taints
-    ]
-    start = [] if pod.spec.tolerations else [{"op": "add", "path": "/spec/tolerations", "value": []}]
-    body = msgspec.json.encode([*start, *added]).decode()
-    return ends_at(
+    found = ends_at(
         link(f"node/{name}", f"has the taint {keys}, which is not gpufleet's", taints[0].time_added),
         Verdict.NOT_ABOUT_GPUS,
         f"it does not tolerate the taint {keys} of {name}",
         "It waits until the taint goes, or it tolerates it.",
-        kubectl(
-            "tolerate it, if the pod belongs there",
-            "patch",
-            "pod",
-            pod.name,
-            "--type=json",
-            "-p",
-            body,
-            namespace=pod.metadata.namespace,
-        ),
     )
-
-
-def unseen(pod: Pod) -> Finding:
-    then = "A running scheduler does so within seconds."
-    return Finding(Verdict.WAITING, f"the scheduler {pod.spec.scheduler_name} has not looked at it yet", next=then)
+    if any(each.effect == "NoExecute" or _UNFIT.search(each.key) for each in taints):
+        return found.offering(kubectl("see its taints and conditions", "describe", "node", name))
+    tolerations = ({"key": each.key, "value": each.value, "effect": each.effect} for each in taints)
+    added = [{"op": "add", "path": "/spec/tolerations/-", "value": each} for each in tolerations]
+    start = [] if pod.spec.tolerations else [{"op": "add", "path": "/spec/tolerations", "value": []}]
+    words = ("patch", "pod", pod.name, "--type=json", "-p", msgspec.json.encode([*start, *added]).decode())
+    return found.offering(kubectl("tolerate it, if the pod belongs there", *words, namespace=pod.metadata.namespace))

@@ -76,6 +76,6 @@ def follow_offloaded(scene: Scene, pod: Pod) -> Finding:
     commands = []
     if job.isdecimal() and reason.startswith("Slurm"):
         if code.startswith("JobHeld"):
-            commands.append(Command("on the site's login node, release it", ("scontrol", "release", job), False))
-        commands.append(Command("on the site's login node, see the job", ("scontrol", "show", "job", job), False))
+            commands.append(Command("on the site's login node, release it", ("scontrol", "release", job), "site"))
+        commands.append(Command("on the site's login node, see the job", ("scontrol", "show", "job", job), "site"))
     return ends_at(waits, Verdict.WAITING if passes else Verdict.BLOCKED, cause, then, *commands).after(here)

@@ -57,6 +57,11 @@ class Supply:
         """Whether it would fit with nobody giving up a GPU."""
         return self.free + len(self.out) >= self.needed
 
+    @property
+    def will_come_free(self) -> bool:
+        """Whether it takes the pod once other pods have ended, with nothing mended."""
+        return self.free + self.in_use >= self.needed and not (self.closed or self.foreign_taints)
+
     def __str__(self) -> str:
         parts = [
             f"{self.free} free" if self.scene.users_known else f"{self.free} free or in use",

@@ -1,6 +1,7 @@
 """`why` for a pod and for a request."""
 
 import asyncio
+from dataclasses import replace
 
 from gpufleet.api.errors import FleetError
 from gpufleet.api.lookup import HOLD_ANNOTATION
@@ -8,7 +9,7 @@ from gpufleet.api.nodehold import NodeHold
 from gpufleet.api.workload import Form, WorkloadRequest
 from gpufleet.dispatch.agent.labels import AGENT, REQUEST, request_of
 from gpufleet.insight.sources import Gap, Sources
-from gpufleet.insight.why import dispatch, pods, pool, slurm
+from gpufleet.insight.why import dispatch, pods, servers, slurm
 from gpufleet.insight.why.answer import Verdict
 from gpufleet.insight.why.finding import Finding, link, unreadable
 from gpufleet.insight.why.objects import Claim, Event, Pod
@@ -48,8 +49,8 @@ async def _follow_pod(sources: Sources, pod: Pod) -> Finding:
         return await _evicted(sources, pod.key, eviction)
     readable = [each for each in claims if isinstance(each, Claim)]
     found = pods.follow_bound(scene, pod, readable, own)
-    if not pod.finished and (remote := await pool.follow_servers(sources, pod, readable)):
-        found = remote.after(*found.chain[:1]) if found.verdict is Verdict.FINE else found.noting(remote.cause)
+    if not (pod.finished or pod.deleting):
+        found = await servers.follow_servers(sources, pod, readable, found)
     if eviction := pods.eviction_in(events):
         return found.noting(f"of an earlier pod of this name: {eviction.message}")
     return found
@@ -101,7 +102,12 @@ async def follow_request(sources: Sources, name: str, ask_hub: dispatch.AskHub |
         reversed(batches), key=lambda each: (not each.status.finished_at, bool(dispatch.starting_instance(each)))
     )
     here = await _follow_batch(sources, batch)
-    return here.after(dispatch.link_of(request)) if request else here
+    if request:
+        return here.after(dispatch.link_of(request))
+    if here.verdict in (Verdict.ENDED, Verdict.FINE) and any(each.source == "hub" for each in sources.gaps):
+        cause = f"{here.cause}, but only the hub knows of other clusters, and it could not be read"
+        return replace(here, verdict=Verdict.UNKNOWN, cause=cause)
+    return here
 
 
 async def _follow_batch(sources: Sources, batch: WorkloadRequest) -> Finding:
