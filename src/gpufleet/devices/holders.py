@@ -23,6 +23,15 @@ def find_holders(host: Path, files: Mapping[str, str]) -> list[Holder]:
     return sorted(holders, key=lambda holder: (holder.pid, holder.pci))
 
 
+def running_pods(host: Path) -> set[str]:
+    """The UIDs of the pods that have a process, if only their sandbox's."""
+    found: set[str] = set()
+    for file in host.glob("proc/[0-9]*/cgroup"):
+        with contextlib.suppress(OSError):
+            found.update(uid.replace("_", "-") for uid in _POD.findall(file.read_text(errors="replace")))
+    return found
+
+
 def _open_gpus(process: Path, files: Mapping[str, str]) -> set[str]:
     found = set()
     for descriptor in (process / "fd").iterdir():
