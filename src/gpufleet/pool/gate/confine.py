@@ -12,6 +12,7 @@ import signal
 import socket
 import struct
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -99,6 +100,9 @@ def _become_server(plan: dict[str, Any]) -> None:
     # Linux refuses user namespaces to a process in a chroot, so it cannot become root in one either.
     os.chroot(_build_root(Path(plan["stage"]), plan))
     os.chdir("/tmp")
+    # This network is only a loopback, on which the pacing of a host's BBR costs time and gains nothing.
+    with suppress(OSError):
+        Path("/proc/sys/net/ipv4/tcp_congestion_control").write_text("reno")
     _give_up_rights(plan["user"])
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)

@@ -10,6 +10,8 @@ from contextlib import suppress
 from typing import Protocol, Self
 
 CHUNK_BYTES = 1 << 20
+# A pipe counts fragments, and those of a socket are larger than pages, so it holds more than its size.
+_SPLICE_BYTES = 16 * CHUNK_BYTES
 
 
 class Peer(Protocol):
@@ -67,10 +69,11 @@ class PlainPeer:
 
         def carry() -> None:
             upload = threading.Thread(target=_splice, args=ends, daemon=True)
-            upload.start()
-            _splice(*reversed(ends))
-            _cut(*ends)
-            upload.join()
+            with suppress(RuntimeError):  # the pod has no thread left
+                upload.start()
+                _splice(*reversed(ends))
+                _cut(*ends)
+                upload.join()
             with suppress(RuntimeError):  # the gate has stopped
                 loop.call_soon_threadsafe(finish)
 
@@ -91,7 +94,7 @@ def _splice(source: socket.socket, target: socket.socket) -> None:
         with suppress(PermissionError):
             fcntl.fcntl(inlet, fcntl.F_SETPIPE_SZ, CHUNK_BYTES)
         incoming, outgoing = source.fileno(), target.fileno()
-        while waiting := os.splice(incoming, inlet, CHUNK_BYTES):
+        while waiting := os.splice(incoming, inlet, _SPLICE_BYTES):
             while waiting:
                 waiting -= os.splice(outlet, outgoing, waiting)
         target.shutdown(socket.SHUT_WR)
