@@ -12,6 +12,9 @@
 {{- if not .Values.node.enabled }}
 {{- fail "pool.gate needs node.enabled, as it offers the GPUs that gpufleet's node pods report" }}
 {{- end }}
+{{- if and (kindIs "float64" $gate.minDriverVersion) (contains "." (toString $gate.minDriverVersion)) }}
+{{- fail "put pool.gate.minDriverVersion in quotes, as YAML reads 580.100 as 580.1" }}
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -104,7 +107,7 @@ spec:
             - --server-root=/server
             {{- end }}
             {{- range $name, $value := $gate.server.env }}
-            - {{ printf "--server-env=%s=%v" $name $value | quote }}
+            - {{ printf "--server-env=%s=%s" $name (ternary $value (toJson $value) (kindIs "string" $value)) | quote }}
             {{- end }}
             - "--"
             {{- toYaml $gate.server.command | nindent 12 }}

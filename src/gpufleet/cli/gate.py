@@ -58,12 +58,13 @@ def gate(
     from gpufleet.kube.process import ProcessOptions, run_process
     from gpufleet.pool.gate import lupine, thunder
     from gpufleet.pool.gate.certificate import Certificate
+    from gpufleet.pool.gate.offer import ADDRESS_PATTERN
     from gpufleet.pool.gate.sandbox import Program
     from gpufleet.pool.gate.surroundings import NodeOptions
     from gpufleet.pool.registry import Registry
 
     _require("--min-driver-version", min_driver_version, r"(\d{1,9}(\.\d{1,9})*)?", "a version such as 580.65")
-    _require("--address", address, r"[A-Za-z0-9.-]{0,253}", "an IPv4 address or a name, with no port")
+    _require("--address", address, ADDRESS_PATTERN, "an IPv4 address or a name, with no port")
     read_token(token_file)
     node = NodeOptions(node_name, host_root.absolute(), state_dir.absolute(), zone_label, address, min_driver_version)
     client = Registry(registry, token_file, ca_file, delays=())

@@ -44,6 +44,7 @@ async def running_front(tmp_path, command=None, limit=8):
                 open=lambda: asyncio.open_connection(*address),
                 connect=lambda secret: asyncio.to_thread(Connection, f"127.0.0.1:{address[1]}", secret),
                 admit=admit,
+                gpu=gpu,
             )
         finally:
             serving.cancel()
@@ -88,6 +89,16 @@ async def test_a_server_that_will_not_end_is_killed_with_its_children_before_the
             with await gate.connect("b"):
                 assert not alive(processes)
         await eventually(lambda: not gate.servers.ending)
+
+
+async def test_a_server_does_not_keep_a_device_file_that_has_become_another_gpus(tmp_path):
+    async with running_front(tmp_path) as gate:
+        with await gate.connect("a") as first:
+            assert first.seen["devices"] == ["/dev/nvidia0"]
+            (tmp_path / "host/dev/nvidia0").rename(tmp_path / "host/dev/nvidia1")
+            gate.gpu.device_files = ("/dev/nvidia1",)
+            with await gate.connect("a") as second:
+                assert second.seen["devices"] == ["/dev/nvidia1"]
 
 
 @pytest.mark.parametrize("source", ["raise SystemExit('no')", "import time; time.sleep(99)"])

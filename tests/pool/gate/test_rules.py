@@ -55,6 +55,13 @@ def test_only_healthy_gpus_that_are_given_over_are_offered(given, offered):
     assert all(gpu.withheld.isascii() and gpu.withheld.isprintable() and len(gpu.withheld) < 254 for gpu in gpus)
 
 
+def test_a_cordoned_node_takes_no_new_client_and_keeps_those_it_has():
+    cordoned = situation()
+    cordoned.node.spec.unschedulable = True
+    assert [gpu.withheld for gpu in cordoned.offer()] == ["its node is cordoned"] * 2
+    assert not cordoned.barred(["GPU-0"])
+
+
 def test_a_gate_that_was_down_serves_no_gpu_that_has_been_given_to_others():
     held = situation(holds=[hold("Devices", "Ready", [0])])
     assert (held.barred(["GPU-0"]), held.barred(["GPU-1"])) == ("the lease's GPUs are out of service", "")

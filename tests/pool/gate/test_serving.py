@@ -14,6 +14,7 @@ import pytest
 
 from gpufleet.lab.lupine.client import Refused
 from gpufleet.lab.pki import Authority
+from gpufleet.pool.gate.offer import ADDRESS_LABEL
 from gpufleet.pool.registry import NoRoomError, claims_of
 from tests.pool.gate.rig import admitted_hold, alive, family, label, until_clients, until_offered
 from tests.support import eventually
@@ -30,6 +31,12 @@ async def revoke(hub, enrolment):
 async def assert_closed(connection):
     with connection, pytest.raises((Refused, ConnectionError, ssl.SSLError)):
         await asyncio.to_thread(connection.receive)
+
+
+async def knock(gate):
+    """An unknown secret has the gate ask the registry now, and not after its backoff."""
+    with pytest.raises(Refused):
+        await gate.connect("unknown")
 
 
 def assert_confined(pid, gate, secrets):
@@ -104,6 +111,24 @@ async def test_each_lease_reaches_only_its_own_confined_server_until_it_is_revok
     await eventually(lambda: not alive([server]))
     second = await gate.connect(other.auth_token)
 
+    # A disk that takes nothing more does not keep revocations away.
+    doomed = [await hub.enrol(name) for name in ("first", "second")]
+    connections = [await gate.connect(each.auth_token) for each in doomed]
+    full = [gate.state / name for name in ("use.json.partial", "roster.json.partial")]
+    for each in full:
+        each.mkdir()
+    for lease, connection in zip(doomed, connections, strict=True):
+        await revoke(hub, lease)
+        await knock(gate)
+        await assert_closed(connection)
+        assert "cannot write" in await until_offered(hub, node)
+    assert not (gate.state / "roster.json").exists()
+    for each in full:
+        each.rmdir()
+    await knock(gate)
+    await until_offered(hub, node, 0, 1, 2, 3)
+    await eventually(lambda: len(gate.servers()) == 1)
+
     # Without the registry it goes on, and across its own death too.
     await hub.stop()
     await gate.until_readiness("cannot reach the registry")
@@ -124,6 +149,7 @@ async def test_each_lease_reaches_only_its_own_confined_server_until_it_is_revok
     await hub.start()
     [host] = await hub.admin.hosts(await hub.admin.zone_id("a"))
     await hub.admin.revoke_host(host.host_id)
+    await knock(gate)
     await assert_closed(second)
     await gate.until_readiness("ok")
     gate.process.terminate()
@@ -205,7 +231,8 @@ async def test_tls_is_renewed_without_a_restart_and_a_wrong_server_is_found_firs
     assert "a trial of the server failed" in await until_offered(hub, node)
     gate.kill()
 
-    await gate.start(*flags)
+    await node.client.patch(node.node, {"metadata": {"labels": {ADDRESS_LABEL: "127.0.0.1"}}})
+    await gate.start(*flags, "--address=")
     await until_offered(hub, node, 0, 1, 2, 3)
     lease = await hub.enrol("lease")
     assert lease.servers[0].endpoint == f"https://127.0.0.1:{gate.port}"
@@ -224,6 +251,12 @@ async def test_tls_is_renewed_without_a_restart_and_a_wrong_server_is_found_firs
     (await gate.connect(lease.auth_token, new.certificate)).close()
     with pytest.raises(ssl.SSLCertVerificationError):
         await gate.connect(lease.auth_token, old.certificate)
+
+    # A wrong address is not told, and heartbeats go on.
+    await node.client.patch(node.node, {"metadata": {"labels": {ADDRESS_LABEL: "no_name"}}})
+    assert "'no_name' is no IPv4 address" in await until_offered(hub, node)
+    await node.client.patch(node.node, {"metadata": {"labels": {ADDRESS_LABEL: "127.0.0.1"}}})
+    await until_offered(hub, node, 0, 1, 2, 3)
 
     # The node moves to another zone only when its client has gone.
     await label(node, zone="b")

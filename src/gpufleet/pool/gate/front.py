@@ -4,7 +4,7 @@ import asyncio
 import socket
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import prometheus_client as metrics
 import structlog
@@ -70,19 +70,18 @@ class Front:
     async def _serve(self, connection: socket.socket, address: str) -> None:
         visit = _Visit(connection, address)
         try:
-            try:
-                server = await self._greet(visit)
-            finally:
-                self._strangers -= Counter([address])
-            if server:
-                await self._join(visit, server)
+            with closing(visit):
+                try:
+                    server = await self._greet(visit)
+                finally:
+                    self._strangers -= Counter([address])
+                if server:
+                    await self._join(visit, server)
         except OSError as error:
             _log.debug("connection failed", address=address, error=str(error))
         except Exception:
             # One connection's trouble must not end everyone's, which cannot be made again.
             _log.exception("connection failed", address=address)
-        finally:
-            visit.peer.close()
 
     async def _greet(self, visit: "_Visit") -> Server | None:
         try:
@@ -116,6 +115,9 @@ class _Visit:
         self._address = address
         self.peer: Peer = PlainPeer(connection)
         self.received = b""
+
+    def close(self) -> None:
+        self.peer.close()
 
     async def read_secret(self, certificate: Certificate | None) -> str:
         tune(self._connection)

@@ -1,6 +1,5 @@
 """What a node offers to the pool, and where. No I/O."""
 
-import ipaddress
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec import field
 
-from gpufleet.api.core import Node
+from gpufleet.api.core import Node, NodeSpec
 from gpufleet.api.errors import FleetError
 from gpufleet.api.gpunode import GPU, GPUNodeStatus
 from gpufleet.api.health import Health
@@ -19,6 +18,7 @@ from gpufleet.api.pool import POOL_DRIVER, TYPE_LABEL, slug
 from gpufleet.pool.protocol import HostGPU
 
 ADDRESS_LABEL = f"{POOL_DRIVER}/address"
+ADDRESS_PATTERN = r"[A-Za-z0-9.-]{0,253}"
 
 _BRANDS = ("nvidia", "tesla", "geforce", "quadro", "generation")
 
@@ -34,6 +34,7 @@ class _Addresses(Model):
 
 class OwnNode(Object, kw_only=True):
     KIND = Node.KIND
+    spec: NodeSpec = field(default_factory=NodeSpec)
     status: _Addresses = field(default_factory=_Addresses)
 
 
@@ -49,13 +50,15 @@ def place_of(node: OwnNode, zone_label: str, address: str = "", known_zone: str 
         each.address
         for kind in ("InternalIP", "ExternalIP")
         for each in node.status.addresses
-        if each.type == kind and ipaddress.ip_address(each.address).version == 4
+        if each.type == kind and ":" not in each.address
     )
     place = Place(labels.get(zone_label) or known_zone, address or labels.get(ADDRESS_LABEL) or next(own, ""))
     if not place.zone:
         raise FleetError(f"node {node.name} is in no zone: give it the label {zone_label}")
     if not place.address:
         raise FleetError(f"node {node.name} has no IPv4 address: give it the label {ADDRESS_LABEL}")
+    if not re.fullmatch(ADDRESS_PATTERN, place.address):
+        raise FleetError(f"{place.address!r} is no IPv4 address or name: set node {node.name}'s label {ADDRESS_LABEL}")
     return place
 
 
@@ -109,6 +112,8 @@ class Situation:
             return "its node has yet to report it in this boot"
         if hold := next((each for each in self.holds if each.withdraws(gpu) or _closes(each)), None):
             return f"NodeHold {hold.name} has withdrawn it"
+        if self.node.spec.unschedulable:
+            return "its node is cordoned"
         if gpu.reason or gpu.health is not Health.HEALTHY:
             return gpu.reason or f"its health is {gpu.health}"
         if gpu.partitions:

@@ -16,7 +16,7 @@ from gpufleet.kube.backoff import backoff_seconds
 from gpufleet.pool import protocol
 from gpufleet.pool.gate import record
 from gpufleet.pool.gate.hello import Refusal
-from gpufleet.pool.gate.offer import as_note
+from gpufleet.pool.gate.offer import Place, as_note
 from gpufleet.pool.gate.sandbox import Program
 from gpufleet.pool.gate.servers import Server, Servers
 from gpufleet.pool.gate.surroundings import Surroundings
@@ -47,6 +47,9 @@ class _Stance(NamedTuple):
     def offered(self) -> set[str]:
         return {gpu.uuid for gpu in self.gpus if not gpu.withheld}
 
+    def withholding(self, why: str) -> "_Stance":
+        return self._replace(gpus=tuple(replace(gpu, withheld=gpu.withheld or as_note(why)) for gpu in self.gpus))
+
 
 class Presence:
     """`obstacle()` is why no server could start. `endpoint(address)` is what clients are to connect to."""
@@ -65,7 +68,8 @@ class Presence:
         self._endpoint = endpoint
         self._obstacle = obstacle
         self._file = surroundings.options.state_dir / "roster.json"
-        self._stored = stored = record.load(self._file)
+        stored = record.load(self._file)
+        self._stored: record.Record | None = stored
         self._record = stored if stored.registry == registry.url else replace(stored, auth_token="")
         self._revision: int | None = None
         self._problem = "it has yet to reach the registry"
@@ -80,7 +84,7 @@ class Presence:
         _clients.set_function(lambda: len(self._record.clients))
 
     def problems(self) -> Iterator[str]:
-        return filter(None, (self._problem, self._obstacle()))
+        return filter(None, (self._problem, self._obstacle(), self._place()[1]))
 
     async def admit(self, secret: str) -> Server:
         digest = protocol.secret_digest(secret)
@@ -131,18 +135,23 @@ class Presence:
     def _stance(self) -> _Stance:
         situation = self._surroundings.situation()
         stuck = {uuid for each in self.servers.ending if each.stuck for uuid in each.uuids}
-        general = "its node is moving to another zone" if self._moving() else as_note(self._obstacle())
         gpus = (
-            replace(gpu, withheld=gpu.withheld or ("a server is stuck on it" if gpu.uuid in stuck else general))
+            replace(gpu, withheld=gpu.withheld or ("a server is stuck on it" if gpu.uuid in stuck else ""))
             for gpu in situation.offer()
         )
         holds = sorted(hold.metadata.uid for hold in situation.holds if hold.admitted)
-        return _Stance(tuple(gpus), tuple(holds), situation.node.metadata.labels)
+        why = "its node is moving to another zone" if self._moving() else self._obstacle() or self._place()[1]
+        return _Stance(tuple(gpus), tuple(holds), situation.node.metadata.labels).withholding(why)
+
+    def _place(self) -> tuple[Place, str]:
+        """Where the node is, or else where it was and what is wrong. Heartbeats go on, as they bring revocations."""
+        try:
+            return self._surroundings.place(self._record.zone), ""
+        except FleetError as error:
+            return Place(self._record.zone, self._record.address), str(error)
 
     def _moving(self) -> bool:
-        with suppress(FleetError):
-            return self._record.zone not in ("", self._surroundings.place(self._record.zone).zone)
-        return False
+        return self._record.zone not in ("", self._place()[0].zone)
 
     async def run(self) -> None:
         failures = 0
@@ -166,7 +175,13 @@ class Presence:
 
     async def _round(self, stance: _Stance) -> None:
         self._offered |= stance.offered
-        self._declare()
+        try:
+            self._declare()
+        except OSError:
+            # The node must know of an offer first. Revocations must arrive all the same.
+            if self._record.auth_token:
+                await self._beat(stance.withholding("its gate cannot write to its state directory"))
+            raise
         if self._record.auth_token:
             try:
                 await self._beat(stance)
@@ -180,7 +195,7 @@ class Presence:
         await self._beat(stance)
 
     async def _enrol(self) -> None:
-        zone = self._surroundings.place(self._record.zone).zone
+        zone, address = self._surroundings.place(self._record.zone)
         try:
             async with asyncio.timeout(ANSWER_SECONDS):
                 host = await self._registry.enrol_host(zone, self._surroundings.options.name)
@@ -189,11 +204,13 @@ class Presence:
                 # Both its credentials are revoked, so no further revocation would ever reach it.
                 self._keep(record.Record())
             raise
-        self._keep(replace(self._record, registry=self._registry.url, zone=zone, auth_token=host.auth_token))
+        url = self._registry.url
+        self._keep(replace(self._record, registry=url, zone=zone, address=address, auth_token=host.auth_token))
         _log.info("enrolled", zone=zone, host=host.host_id)
 
     async def _beat(self, stance: _Stance, wait_seconds: float = 0) -> None:
-        endpoint = self._endpoint(self._surroundings.place(self._record.zone).address)
+        address = self._place()[0].address
+        endpoint = self._endpoint(address)
         beat = protocol.HostHeartbeat(endpoint, stance.gpus, self._revision or 0, wait_seconds)
         async with asyncio.timeout(wait_seconds + ANSWER_SECONDS):
             roster = await self._registry.heartbeat(self._record.auth_token, beat)
@@ -204,19 +221,20 @@ class Presence:
         # It must have been on offer when the node was last told, and still be.
         offered, before = self._offered & self._stance().offered, self._record.welcomed
         welcomed = (each.client_id for each in roster.clients if each.client_id in before or offered >= set(each.gpus))
-        self._keep(replace(self._record, clients=roster.clients, welcomed=frozenset(welcomed)))
+        self._keep(replace(self._record, address=address, clients=roster.clients, welcomed=frozenset(welcomed)))
 
     def _keep(self, new: record.Record) -> None:
         """A full disk must not delay a revocation, so the file comes second."""
         self._record = new
         self.look()
         if new != self._stored:
+            self._stored = None
             record.save(self._file, new)
             self._stored = new
 
     def _failed(self, problem: str) -> None:
         if problem != self._problem:
-            _log.warning("cannot report to the registry", error=problem)
+            _log.warning("a heartbeat failed", error=problem)
         self._problem = problem
 
     async def _back_off(self, failures: int) -> None:

@@ -18,6 +18,7 @@ class Record(msgspec.Struct, frozen=True):
     version: int = VERSION
     registry: str = ""
     zone: str = ""
+    address: str = ""
     auth_token: str = ""
     clients: tuple[RosterEntry, ...] = ()
     # The clients that came while their GPUs were on offer. The others are refused until they are.
@@ -42,10 +43,19 @@ def load(file: Path) -> Record:
 
 
 def save(file: Path, record: Record) -> None:
-    """Synced, or a power cut could bring back a revoked client."""
+    """Neither a power cut nor a full disk may leave the old one, which could bring back a revoked client."""
     partial = file.with_name(file.name + PARTIAL_SUFFIX)
-    with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as stream:
-        stream.write(msgspec.json.encode(record))
-        stream.flush()
-        os.fsync(stream.fileno())
+    try:
+        with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as stream:
+            stream.write(msgspec.json.encode(record))
+            stream.flush()
+            os.fsync(stream.fileno())
+    except OSError:
+        file.unlink(missing_ok=True)
+        raise
     partial.replace(file)
+    directory = os.open(file.parent, os.O_RDONLY)
+    try:
+        os.fsync(directory)
+    finally:
+        os.close(directory)

@@ -21,10 +21,15 @@ _log = structlog.get_logger()
 _servers = Gauge("gpufleet_gate_servers", "Leases' servers, by state.", ["state"])
 
 
+def _files(gpus: Sequence[GPU]) -> dict[str, tuple[str, ...]]:
+    return {gpu.uuid: gpu.device_files for gpu in gpus}
+
+
 class Server:
     def __init__(self, client: str, gpus: Sequence[GPU], program: Program, forerunners: list["Server"]) -> None:
         self.client = client
         self.uuids = tuple(gpu.uuid for gpu in gpus)
+        self.files = _files(gpus)
         self.connections: set[asyncio.Task[Any]] = set()
         self.ended = asyncio.Event()
         self.stuck = False
@@ -88,6 +93,9 @@ class Servers:
         _servers.labels("ending").set_function(self.ending.__len__)
 
     def for_client(self, client: str, gpus: Sequence[GPU]) -> Server:
+        if client in self._live and self._live[client].files != _files(gpus):
+            # A driver that is loaded again may number the GPUs anew, and the old files then lead to others.
+            self.keep_only(self._live.keys() - {client})
         if client not in self._live:
             uuids = {gpu.uuid for gpu in gpus}
             forerunners = [each for each in self.ending if not uuids.isdisjoint(each.uuids)]
