@@ -18,6 +18,8 @@ MAX_OBJECT_ROWS = 60
 MAX_FIELDS = 12
 MAX_NAMES = 5
 MAX_VALUE = 100
+# A stack has dozens of these, which would bury its workloads.
+COUNTED = ("ServiceAccount", "Role", "RoleBinding", "ClusterRole", "ClusterRoleBinding")
 
 commands = typer.Typer()
 
@@ -62,7 +64,13 @@ def print_plan(made: "Plan") -> None:
 
 def _print_objects(made: "Plan") -> None:
     print("Objects:")
-    for each in made.objects[:MAX_OBJECT_ROWS]:
+    shown, counted = [], defaultdict[tuple[str, str], Counter[str]](Counter)
+    for each in made.objects:
+        if each.by and each.kind in COUNTED and each.action in ("create", "remove"):
+            counted[each.action, each.by][each.kind] += 1
+        else:
+            shown.append(each)
+    for each in shown[:MAX_OBJECT_ROWS]:
         remarks = "; ".join(filter(None, (each.by and f"for {each.by}", each.note)))
         action = "same" if each.action == "none" else each.action
         print(printable(f"  {action:7} {each.kind} {each.name}" + (f" ({_cut(remarks, 300)})" if remarks else "")))
@@ -70,7 +78,9 @@ def _print_objects(made: "Plan") -> None:
             was = "" if each.action in ("create", "unknown") else f"{_value(field.before)} -> "
             print(printable(f"            {field.path}: {was}{_value(field.after)}"))
         _more(len(each.fields) - MAX_FIELDS, " " * 12)
-    _more(len(made.objects) - MAX_OBJECT_ROWS, "  ")
+    _more(len(shown) - MAX_OBJECT_ROWS, "  ")
+    for (verb, by), kinds in counted.items():
+        print(printable(f"  {verb:7} {', '.join(f'{kind} x{count}' for kind, count in kinds.items())} (for {by})"))
 
 
 def _print_nodes(made: "Plan") -> None:

@@ -24,6 +24,7 @@ from gpufleet.api.resource import ResourceClaim
 from gpufleet.api.stack.labels import STACK
 from gpufleet.firmware.job import resumed_at
 from gpufleet.insight.plan.disruption_budgets import Allowances, PodDisruptionBudget
+from gpufleet.insight.plan.edits import PLANNED
 from gpufleet.insight.plan.making import make_plan
 from gpufleet.kube.client import ApiError, Client, path_of
 from gpufleet.lab.processes import reserve_port
@@ -37,7 +38,7 @@ from tests.holds.rig import NAMESPACE, operator, own_control_plane
 from tests.insight.plan.support import GPU, NEW, OLD, document, pods_of
 from tests.oci.registries import running_registry
 from tests.stack.rig import PATIENCE, UBUNTU, nvidia, stacks
-from tests.support import eventually, gpufleet, kubectl, unique
+from tests.support import ROOT, eventually, gpufleet, kubectl, unique
 
 __all__ = ["operator", "own_control_plane", "stacks"]
 pytestmark = pytest.mark.cluster
@@ -110,6 +111,7 @@ def stack(registry, version, **spec):
     tool = {"image": f"{registry}/tool", "version": "1"}
     driver = {"image": f"{registry}/driver", "version": version}
     section = nvidia(driver=driver, driverManager=tool, toolkit=tool, validator=tool, migManager={"enabled": False})
+    section["dcgmExporter"] = dict(tool)
     made = document("GPUStack", "gpus", {"nvidia": section, "registry": {"plainHttp": True}} | spec)
     node = {
         "metadata": {"name": "n", "labels": spec.get("nodeSelector", {})},
@@ -164,9 +166,8 @@ async def test_a_driver_upgrade_evicts_and_writes_what_the_plan_printed(rig, reg
     )
     bystanders = [await rig.pod("n1"), await rig.pod("n2", owner="DaemonSet"), await rig.pod("other", limits=GPU)]
     change = stack(registry.address, NEW, **chosen)
-    change["spec"]["nvidia"]["toolkit"] = change["spec"]["nvidia"]["toolkit"] | {
-        "env": [{"name": "KEY", "value": "s3cret"}]
-    }
+    # Nodes validate without the exporter. The restart of another operand would race with the choice of the canary.
+    change["spec"]["nvidia"]["dcgmExporter"]["env"] = [{"name": "KEY", "value": "s3cret"}]
     (file := tmp_path / "change.yaml").write_text(yaml.safe_dump(change))
     before = await made_by_stacks(rig)
 
@@ -367,6 +368,17 @@ async def test_what_the_api_server_or_the_operator_would_refuse_is_refused(rig):
         with pytest.raises(InputError, match=f"change.yaml: .*{cause}"):
             await plan(rig, change)
     assert (await rig.client.get(NodeHold, held.name)).spec.node == "n1"
+
+
+async def test_every_example_has_a_plan(rig):
+    await rig.gpu_nodes(1)
+    intel = [each | {"vendor": "intel", "deviceId": "0xe20b"} for each in objects.gpu_status()["gpus"]]
+    await rig.gpu_node("intel")
+    await rig.set_status(GPUNode, "intel", {"gpus": intel})
+    files = [parse_documents(each.read_bytes(), "", as_kubectl=True) for each in (ROOT / "examples").glob("*.yaml")]
+    ours = [each for documents in files for each in documents if each["kind"] in PLANNED]
+    made = await plan(rig, *ours)
+    assert {each.kind for each in made.objects} > {*PLANNED, "ResourceClaimTemplate"}
 
 
 def test_unquoted_values_have_the_types_that_kubectl_gives_them(own_control_plane):

@@ -1,17 +1,24 @@
 """Plans for a cluster that is only described."""
 
 import pytest
+import yaml
 
+from gpufleet.api.core import Node
 from gpufleet.api.errors import InputError
 from gpufleet.api.gpunode import GPUNode
 from gpufleet.cli.plan import print_plan
 from gpufleet.insight.plan.disruption_budgets import PodDisruptionBudget
 from gpufleet.insight.plan.edits import sort_out
 from gpufleet.insight.plan.fields import HIDDEN, differences
+from gpufleet.stack import kinds
+from gpufleet.stack.discovery import Cluster
 from tests.firmware import builders as firmware
 from tests.holds import objects
 from tests.insight.plan.described import EARLIER, FLASH, NOW, fleet, held_back, plan, policy, put, stack, waves
 from tests.insight.plan.support import pods_of
+from tests.support import ROOT
+
+AMD = objects.gpu_status()["gpus"][0] | {"vendor": "amd", "deviceId": "0x74a1"}
 
 
 def test_a_new_stack_holds_only_the_nodes_that_are_up_and_in_use():
@@ -41,6 +48,19 @@ def test_what_stops_a_rollout_is_named_and_its_pods_are_held_back(change, reason
     assert {each.reason for each in made.blockers} == {reason} - {""}
     assert held_back(made) == ({"n1": reason, "n2": reason} if reason else {})
     assert len(made.evictions) == (0 if reason else 2)
+
+
+def test_a_driver_that_could_not_be_loaded_is_a_blocker():
+    snapshot = fleet(2)
+    snapshot.nodes["n2"] = objects.typed(Node, objects.node("n2"))
+    made = plan(snapshot, stack())
+    assert ([(each.reason, each.name) for each in made.blockers], len(made.evictions)) == ([("UnknownOS", "n2")], 2)
+
+    snapshot = fleet(1)
+    snapshot.cluster = Cluster({kind: scoped for kind, scoped in kinds.MANAGED.items() if kind != kinds.MODULE})
+    snapshot.gpu_nodes["n1"] = objects.typed(GPUNode, {"metadata": {"name": "n1"}, "status": {"gpus": [AMD]}})
+    made = plan(snapshot, yaml.safe_load((ROOT / "examples/stack-amd.yaml").read_text()))
+    assert [each.reason for each in made.blockers] == ["NoKMM"]
 
 
 def test_a_stricter_breaker_is_seen_to_trip():
@@ -121,7 +141,7 @@ def test_a_large_fleet_is_summarised_in_the_table_and_whole_in_the_result(capsys
     assert len(made.evictions) == len(made.disruptions[0].waves) == 300
     print_plan(made)
     table = capsys.readouterr().out
-    assert len(table.splitlines()) < 130
+    assert len(table.splitlines()) < 100 and "create  ServiceAccount x" in table
     assert "... and 280 more" in table and "By namespace: default 300" in table and "Pods evicted: 300." in table
 
 

@@ -18,6 +18,10 @@ from gpufleet.stack import kinds
 from gpufleet.stack.inventory import owner_of
 from gpufleet.stack.observed import type_of
 
+# The operator tries none of these first. A binding is judged by its role and a claim by its namespace's labels, and
+# a dry run stores neither.
+_UNTRIED = ("RuntimeClass", "ResourceClaimTemplate", "RoleBinding", "ClusterRoleBinding")
+
 
 async def inquire(sources: Sources, snapshot: Snapshot, work: Work, source: str) -> None:
     """Raises InputError for a stack that the operator would refuse."""
@@ -58,8 +62,7 @@ async def _try_objects(sources: Sources, work: Work) -> str:
 
 async def _refusal(client: Client, manifest: Manifest) -> str:
     """An object is validated before its name is found to be taken, so this serves for changes too."""
-    # A binding is judged by its role, which a dry run does not store.
-    if manifest["kind"].endswith("RoleBinding"):
+    if manifest["kind"] in _UNTRIED:
         return ""
     try:
         await client.create(type_of(kinds.BY_NAME[manifest["kind"]]), manifest, dry_run=True)

@@ -15,7 +15,9 @@ from gpufleet.insight.plan.result import NodeNote
 from gpufleet.insight.plan.snapshot import Snapshot
 from gpufleet.stack import kinds
 from gpufleet.stack.decision import decide
+from gpufleet.stack.detection import NFD_RELEASE
 from gpufleet.stack.inventory import is_its
+from gpufleet.stack.links import driver_problem
 from gpufleet.stack.membership import Standing
 from gpufleet.stack.report import Report, report_on
 from gpufleet.stack.step import Circumstances, Gate, Question, Step
@@ -34,6 +36,8 @@ class Survey:
     # The nodes whose driver or allocator is still not the spec's.
     behind: set[str] = field(default_factory=set)
     notes: list[NodeNote] = field(default_factory=list)
+    # Why a driver would get no pod, on the nodes whose OS is not known.
+    unknown_os: dict[str, str] = field(default_factory=dict)
     # Why the operator would not accept the spec.
     refusal: str = ""
 
@@ -79,6 +83,8 @@ class Surveyor:
                 survey.reports[node.name] = report = report_on(last)
                 if report.state and last.behind:
                     survey.behind.add(node.name)
+                if not report.rival and (problem := driver_problem(last)) and NFD_RELEASE in problem.message:
+                    survey.unknown_os[node.name] = problem.message
             if note := _note(first, last):
                 survey.notes.append(NodeNote(node.name, note))
 

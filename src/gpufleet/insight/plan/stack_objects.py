@@ -23,19 +23,22 @@ class Rendering(NamedTuple):
     at_first: dict[Key, Manifest]
     at_last: dict[Key, Manifest]
     namespace_labels: dict[str, str]
+    # The kinds that it needs, and that the cluster lacks.
+    absent: set[str]
 
 
 def rendering_of(snapshot: Snapshot, site: Site, reports: Collection[Report]) -> Rendering:
-    served = snapshot.cluster.kinds
+    served, absent = snapshot.cluster.kinds, set[str]()
 
     def objects(census: Census) -> dict[Key, Manifest]:
         rendered = render(site, census, kinds.MANAGED | served)
-        return {key_of(each): each for each in rendered if kinds.BY_NAME[each["kind"]] in served}
+        absent.update(each["kind"] for each in rendered if kinds.BY_NAME[each["kind"]] not in served)
+        return {key_of(each): each for each in rendered if each["kind"] not in absent}
 
     census = census_of(site, reports)
     at_first = objects(census)
     at_last = objects(replace(census, allocators=frozenset({site.stack.spec.allocator})))
-    return Rendering(at_first, at_last, namespace_labels(site, list(at_last.values())))
+    return Rendering(at_first, at_last, namespace_labels(site, list(at_last.values())), absent)
 
 
 def describe_objects(work: Work, snapshot: Snapshot, all_new: Mapping[str, Rendering], old: Rendering | None) -> None:
@@ -64,6 +67,11 @@ def describe_objects(work: Work, snapshot: Snapshot, all_new: Mapping[str, Rende
     for key in sorted(own):
         if not any(key in each.at_last for each in all_new.values()):
             work.objects.append(ObjectChange(Action.REMOVE, *key, work.title, note="once no node or pod needs it"))
+    for kind in sorted(new.absent):
+        if kind == kinds.MODULE.name:
+            work.blockers.append(work.blocker("NoKMM", "its driver is a Module, and KMM is not installed to load it"))
+        else:
+            work.notes.append(f"{work.title} gets no {kind}, as the cluster has no such kind")
     before = old.namespace_labels if old else {}
     if fields := differences({"metadata.labels": before}, {"metadata.labels": new.namespace_labels}):
         work.objects.append(ObjectChange(Action.CHANGE, "Namespace", snapshot.namespace, work.title, fields))

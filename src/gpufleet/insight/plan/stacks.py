@@ -47,6 +47,8 @@ def stack_work(snapshot: Snapshot, edits: Mapping[str, Edit], source: str) -> li
             describe_objects(work, snapshot, renderings, _as_it_is(snapshot, surveyor, before))
         if not survey.reports and snapshot.knows("nodes", "gpunodes"):
             work.notes.append(f"{work.title} selects no node that has a GPU of {stack.vendor}")
+        for node, why in survey.unknown_os.items():
+            work.blockers.append(Blocker("UnknownOS", "Node", node, f"it would get no driver, as {why}"))
         _line_up(work, snapshot, survey, _add_images(work, survey))
     return works
 
