@@ -1,5 +1,7 @@
 """What is offered, when a gate is replaced, and what is refused at the start."""
 
+import dataclasses
+
 import pytest
 from msgspec.structs import replace
 from typer.testing import CliRunner
@@ -66,6 +68,7 @@ def test_a_gate_that_was_down_serves_no_gpu_that_has_been_given_to_others():
     held = situation(holds=[hold("Devices", "Ready", [0])])
     assert (held.barred(["GPU-0"]), held.barred(["GPU-1"])) == ("the lease's GPUs are out of service", "")
     assert not situation(holds=[hold("GPUs", "Draining"), hold("Close", "Ready")]).barred(["GPU-0"])
+    assert dataclasses.replace(situation(holds=[hold("GPUs", "Ready")]), status=GPUNodeStatus()).barred(["GPU-0"])
     assert situation(conditions=[{"type": "Allocating", "status": "True"}]).barred(["GPU-1"])
 
 

@@ -123,11 +123,13 @@ class Situation:
         return ""
 
     def barred(self, uuids: Collection[str]) -> str:
-        """Why not even a client that has these GPUs may use them. It would take a gate that was down to get here."""
+        """Why not even a client that has these GPUs may use them. It takes a gate or a node pod that was down."""
         if is_true(self.status.conditions, "Allocating"):
             return "this node has left the pool"
         gpus = [gpu for gpu in self.status.gpus if gpu.uuid in uuids]
-        if any(hold.ready and hold.withdraws(gpu) for hold in self.holds for gpu in gpus):
+        # A hold on all GPUs can be Ready with no GPUNode to name them.
+        ready = [hold for hold in self.holds if hold.ready]
+        if any(hold.scope in (Scope.GPUS, Scope.NODE) or any(map(hold.withdraws, gpus)) for hold in ready):
             return "the lease's GPUs are out of service"
         return ""
 
