@@ -73,6 +73,15 @@ def test_monitoring_is_off_by_default_and_would_scrape_the_chart_s_pods(chart):
         assert pod["spec"]["containers"][0]["ports"][0]["name"] == monitor["podMetricsEndpoints"][0]["port"]
 
 
+def test_the_hub_is_scraped_as_it_is_probed():
+    manifests = rendered("--set=monitoring.podMonitor=true,hub.enabled=true,hub.tlsSecret=tls")
+    found = {(each["kind"], each["metadata"]["name"]): each["spec"] for each in manifests if "spec" in each}
+    others, hub = found["PodMonitor", "gpufleet"]["podMetricsEndpoints"]
+    probe = found["Deployment", "gpufleet-hub"]["template"]["spec"]["containers"][0]["livenessProbe"]["httpGet"]
+    assert (hub["port"], hub["scheme"].upper()) == (probe["port"], probe["scheme"])
+    assert hub["relabelings"] == others["relabelings"]
+
+
 async def scrape(*ports):
     """The names of the metrics that are exported, and their samples."""
     text = ""

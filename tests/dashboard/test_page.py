@@ -4,8 +4,6 @@ import asyncio
 import signal
 import sys
 from contextlib import asynccontextmanager
-from datetime import UTC, datetime
-from types import SimpleNamespace
 
 import aiohttp
 import pytest
@@ -14,15 +12,13 @@ from aiohttp.test_utils import TestServer
 from playwright.async_api import expect
 
 from gpufleet.api.gpunode import GPUNode
-from gpufleet.api.meta import Metadata
-from gpufleet.dashboard.board import Work
+from gpufleet.dashboard.board import Board
 from gpufleet.dashboard.server import application, serving
-from gpufleet.insight.capacity import capacity_of, own_sources
-from gpufleet.insight.status import FleetStatus, node_status
 from gpufleet.kube.client import Client
 from tests.dashboard.browser import chromium
+from tests.dashboard.large import LargeFleet
 from tests.dashboard.scene import add_repair, set_scene
-from tests.insight.fleet import XID_79, add_node, inventory
+from tests.insight.fleet import XID_79, add_gpu_pod, add_node, add_plugin_node, inventory
 from tests.support import kubectl
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -82,6 +78,8 @@ async def test_it_shows_capacity_the_map_waves_and_repairs_and_says_why(browser,
         await expect(page.locator("#repairs")).to_contain_text("Needs approval")
         await expect(page.get_by_label("Wave 1: 0 of 1 node ended, 1 at work")).to_be_visible()
         assert "#" not in page.url
+        await page.set_viewport_size({"width": 390, "height": 800})
+        assert await page.locator("#capacity .list").evaluate("list => list.scrollWidth - list.clientWidth") == 0
 
         await page.get_by_label("GPU 1 of n1, Fenced").click()
         await expect(page.locator("#why-title")).to_have_text("gpu/n1/0000:19:00.0")
@@ -113,8 +111,13 @@ async def test_changes_arrive_and_cluster_text_stays_text(browser, link, admin):
         await expect(page.locator("#answer")).to_contain_text(MARKUP)
         assert (await page.locator("#planted").count(), await page.title()) == (0, "gpufleet")
 
-        await admin.delete(await admin.get(GPUNode, "n4"))
-        await expect(page.locator("[data-node=n4]")).to_have_count(0)
+        # The first node of a vendor's allocator starts the watch of pods.
+        await add_plugin_node(admin, "n5")
+        await add_gpu_pod(admin, "legacy", "n5", 3)
+        for name in ("n4", "n5"):
+            await expect(page.locator("[data-node=n5] p").last).to_have_text("1 free, 3 in use")
+            await admin.delete(await admin.get(GPUNode, name))
+        await expect(page.locator(".card")).to_have_count(3)
 
 
 async def test_only_the_key_opens_it_and_nothing_can_be_written(browser, link):
@@ -153,19 +156,14 @@ async def test_gaps_are_marked_and_so_is_a_server_that_has_gone(browser, stock_c
 
 
 async def test_five_thousand_nodes_are_tiles_until_a_filter_narrows_them(browser):
-    """The frames come from a made-up board here, as an API server of this size takes a minute to fill."""
-    well, ill = inventory("n", 8), inventory("n", 8, faulty=[2])
-    gpu_nodes = (GPUNode(metadata=Metadata(name=f"n{i}"), status=well if i % 500 else ill) for i in range(5000))
-    nodes = [node_status(each, "", {}, []) for each in gpu_nodes]
-    capacity = capacity_of(own_sources(((each.allocator, each.account) for each in nodes), datetime.now(UTC)))
-    live = SimpleNamespace(status=lambda: FleetStatus(nodes, [], capacity, 5000), zone_of=lambda _: "")
-    board = SimpleNamespace(live=live, work=lambda: Work(None, None, None, None))
+    board = Board(cluster := LargeFleet(5000), None)
     async with (
+        board.live.running(),
         TestServer(application(None, board, "key")) as server,
         opened(browser, f"{server.make_url('/')}#key") as page,
     ):
         await expect(page.locator(".tiles button")).to_have_count(5000)
-        nodes[7] = node_status(GPUNode(metadata=Metadata(name="n7"), status=ill), "", {}, [])
+        await cluster.break_a_gpu("n7")
         await expect(page.locator("[data-node=n7].fenced")).to_be_visible()
         await page.locator(".filter", has_text="Fenced").click()
         await expect(page.locator("#shown")).to_have_text("11 of 5,000")

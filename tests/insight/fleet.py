@@ -86,16 +86,27 @@ async def add_node(client, name, status=None, *, zone="a", ready=True, agent=Tru
     )
 
 
-async def add_claim(client, pod, node, *devices):
+async def add_claim(client, pod, node, *devices, driver=DRIVER):
     """A device is a GPU's index, or a name."""
     names = [device_name(pci(each)) if isinstance(each, int) else each for each in devices]
-    results = [{"request": "gpu", "driver": DRIVER, "pool": node, "device": name} for name in names]
+    results = [{"request": "gpu", "driver": driver, "pool": node, "device": name} for name in names]
     status = {
         "allocation": {"devices": {"results": results}},
         "reservedFor": [{"resource": "pods", "name": pod, "uid": str(uuid.uuid4())}],
     }
     request = {"name": "gpu", "exactly": {"deviceClassName": DRIVER, "count": len(names)}}
     await put(client, ResourceClaim, pod, status, "default", spec={"devices": {"requests": [request]}})
+
+
+async def add_gpu_pod(client, name, node, gpus, phase="Running"):
+    container = {"name": "a", "image": "a", "resources": {"limits": {"nvidia.com/gpu": str(gpus)}}}
+    await put(client, Pod, name, {"phase": phase}, "default", spec={"nodeName": node, "containers": [container]})
+
+
+async def add_plugin_node(client, name, gpus=4):
+    await add_node(client, name, inventory(name, gpus, allocator="vendor"))
+    offered = {"nvidia.com/gpu": str(gpus)}
+    await set_status(client, Node, name, {"capacity": offered, "allocatable": offered})
 
 
 async def add_hold(client, name, node, scope="GPUs", status=None, reason=""):

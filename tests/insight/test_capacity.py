@@ -3,31 +3,37 @@
 import asyncio
 import json
 import os
+import pty
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import msgspec
 import pytest
 
-from gpufleet.api.core import Node, Pod
+from gpufleet.api.core import Node
 from gpufleet.api.errors import FleetError
 from gpufleet.api.gpunode import GPUNode, Partition
 from gpufleet.api.meta import Kind, Object
-from gpufleet.hub.dispatch.types import Cluster, Clusters, GPUs
-from gpufleet.insight import elsewhere, snapshot
+from gpufleet.api.resource import ResourceSlice
+from gpufleet.cli.status import hub_asker
+from gpufleet.dispatch.protocol import Heartbeat
+from gpufleet.hub.dispatch import clusters
+from gpufleet.insight import elsewhere, lists
 from gpufleet.insight.capacity import Account
 from gpufleet.insight.live import LiveFleet
 from gpufleet.insight.snapshot import read_status
 from gpufleet.kube.client import Client
+from tests.hub.support import running_hub
 from tests.insight import fleet
 from tests.insight.fleet import add_claim, add_hold, add_lease, add_node, add_site, gpu_uuid, inventory, put
 from tests.support import eventually, free_port, gpufleet, kubectl
 
 # Total, free, in use, fenced, held, unknown.
 EXPECTED = {
-    "local/": (112, 83, 4, 2, 7, 16),
+    "local/": (116, 86, 9, 2, 7, 12),
     "pool/": (4, 2, 1, 1, 0, 0),
     "pool/other-hosts": (5, 4, 1, 0, 0, 0),
     "slurm/away": (8, 0, 0, 0, 0, 8),
@@ -37,17 +43,44 @@ EXPECTED = {
     "remote/far": (8, 5, 3, 0, 0, 0),
     "remote/quiet": (8, 0, 0, 0, 0, 8),
 }
-SEEN = datetime(2026, 1, 1, tzinfo=UTC)
+SEEN = datetime(2025, 1, 1, tzinfo=UTC)
 
 
 class ConfigMap(Object):
     KIND = Kind("v1", "ConfigMap", "configmaps")
 
 
-def ask_hub():
-    states = {"here": "Ready", "far": "Ready", "quiet": "Silent", "closed": "Cordoned"}
-    gpus = [GPUs("H100", 8, 3, 3, 5, 5, [])]
-    return Clusters([Cluster(name, state, "", (), SEEN, "1", gpus) for name, state in states.items()])
+@pytest.fixture(scope="module")
+def ask_hub(tmp_path_factory):
+    """Repeats what a real hub said of four clusters."""
+    directory = tmp_path_factory.mktemp("hub")
+
+    async def ask():
+        async with running_hub(directory) as hub:
+            for name in ("here", "far", "closed", "quiet"):
+                cluster = await hub.add_cluster(name)
+                await cluster.register(status="CORDON" if name == "closed" else "READY")
+                await cluster.heartbeat((4, 1), gpuUsage={"H100": {"capacity": 8, "allocated": 3}})
+            await hub.database.write(clusters.hear, "quiet", Heartbeat("healthy"), SEEN.timestamp())
+            (directory / "token").write_text(await hub.token("viewer", "read") + "\n")
+            return await asyncio.to_thread(hub_asker(hub.url, directory / "token", None))
+
+    answer = asyncio.run(ask())
+    return lambda: answer
+
+
+async def add_vendor_s_driver(client, node):
+    """One GPU is claimed whole, one as two MIG devices, and two are free."""
+    await add_node(client, node, inventory(node, allocator="vendor"))
+    parents = {"gpu-0": 0, "mig-a": 1, "mig-b": 1, "gpu-2": 2, "gpu-3": 3}
+    devices = [
+        {"name": name, "attributes": {"parentUUID" if "mig" in name else "uuid": {"string": gpu_uuid(node, index)}}}
+        for name, index in parents.items()
+    ]
+    pool = {"name": node, "generation": 1, "resourceSliceCount": 1}
+    spec = {"driver": "gpu.nvidia.com", "nodeName": node, "pool": pool, "devices": devices}
+    await put(client, ResourceSlice, node, spec=spec)
+    await add_claim(client, "theirs", node, "gpu-0", "mig-a", "mig-b", driver="gpu.nvidia.com")
 
 
 async def fill(kubeconfig):
@@ -67,7 +100,10 @@ async def fill(kubeconfig):
         await add_claim(client, "last", "cordoned", 0)
         await add_node(client, "down", ready=False)
         await add_node(client, "mute", inventory("mute", 8), agent=False)
-        await add_node(client, "vendors", inventory("vendors", allocator="vendor"))
+        await fleet.add_plugin_node(client, "plugin")
+        for phase, gpus in {"Running": 2, "Pending": 1, "Succeeded": 1}.items():
+            await fleet.add_gpu_pod(client, f"plugin-{phase.lower()}", "plugin", gpus, phase)
+        await add_vendor_s_driver(client, "dra")
         await client.delete(await client.get(GPUNode, "plain-19"))
         await put(client, GPUNode, "plain-19", inventory("plain-19", 0))
 
@@ -80,9 +116,8 @@ async def fill(kubeconfig):
         await add_site(client, "ours", 2000, {"free": 500, "inUse": 1400, "held": 60, "unknown": 40})
         await add_site(client, "away", 8, {"free": 8}, ready=False)
         await add_site(client, "theirs", 16)
-        spec = {"containers": [{"name": "a", "image": "a", "resources": {"limits": {"nvidia.com/gpu": "2"}}}]}
         for phase in ("Running", "Pending"):
-            await put(client, Pod, phase.lower(), {"phase": phase}, "default", spec=spec | {"nodeName": "theirs"})
+            await fleet.add_gpu_pod(client, phase.lower(), "theirs", 2, phase)
         labels = {"app.kubernetes.io/name": "gpufleet", "app.kubernetes.io/component": "agent"}
         await put(client, ConfigMap, "agent", None, "default", labels, data={"config.json": '{"clusterId": "here"}'})
 
@@ -110,47 +145,62 @@ def reader(plane, name, resources):
 
 
 @pytest.mark.parametrize("way", ["whole", "tables", "tables, then singly", "watches"])
-async def test_each_gpu_is_counted_once_however_the_fleet_is_read(admin, way, monkeypatch):
-    monkeypatch.setattr(snapshot, "READ_SINGLY_SHARE", 1 if "singly" in way else 0)
+async def test_each_gpu_is_counted_once_however_the_fleet_is_read(admin, ask_hub, way, monkeypatch):
+    monkeypatch.setattr(lists, "READ_SINGLY_SHARE", 1 if "singly" in way else 0)
     if way == "watches":
         live = LiveFleet(admin, ask_hub)
         async with live.running():
             status = live.status()
     else:
-        status = await read_status(admin, ask_hub, every_node=way == "whole")
-    assert (accounts(status), status.gaps, status.node_count) == (EXPECTED, [], 29)
+        status = await read_status(admin, ask_hub, most_listed=None if way == "whole" else 16)
+    assert (accounts(status), status.gaps, status.node_count) == (EXPECTED, [], 30)
     assert status.capacity.gpus == Account(*map(sum, zip(*EXPECTED.values(), strict=True)))
     assert all(total == sum(parts) for total, *parts in accounts(status).values())
     assert any(node.name == "plain-0" for node in status.nodes) == ("tables" not in way)
     seen = {each.name: each.observed_at for each in status.capacity.sources}
-    assert seen["far"] == SEEN < seen["ours"] < seen[""]
+    assert seen["quiet"] == SEEN < seen["ours"] < seen[""]
 
 
-def test_the_table_lists_what_needs_attention_and_json_lists_all(plane):
+def rows_of(text):
+    return [" ".join(line.split()) for line in text.splitlines()]
+
+
+def test_a_terminal_gets_what_needs_attention_and_a_script_gets_all(plane):
     hub = {"GPUFLEET_HUB": f"http://127.0.0.1:{free_port()}", "GPUFLEET_TOKEN": ""}
-    done = gpufleet("status", "--kubeconfig", plane.kubeconfig, env=os.environ | hub)
-    lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
+    command = [sys.executable, "-m", "gpufleet", "status", f"--kubeconfig={plane.kubeconfig}"]
+    screen, terminal = pty.openpty()
+    with subprocess.Popen(command, stdout=terminal, stderr=terminal, env=os.environ | hub) as process:
+        os.close(terminal)
+        shown = b""
+        with os.fdopen(screen, "rb", buffering=0) as output, suppress(OSError):
+            while chunk := output.read(4096):
+                shown += chunk
+    *lines, gap = rows_of(shown.decode())
     assert lines[1].startswith("faulty 1 0000:19:00.0 H100 [2J Unhealthy Fenced xid 79")
     assert "held all - NVIDIA H100 80GB HBM3 Healthy Held by fans" in lines
-    assert "Nodes: 29, GPUs: 116, needing attention: 22. --all lists every GPU." in lines
-    assert lines[-1] == "total 2145 589 1408 3 67 78"
-    assert done.returncode == 0 and "left out: set GPUFLEET_TOKEN" in done.stderr
+    assert "Nodes: 30, GPUs: 120, needing attention: 22. --all lists every GPU." in lines
+    assert lines[-1] == "total 2149 592 1413 3 67 74"
+    assert process.returncode == 0 and "left out: set GPUFLEET_TOKEN" in gap
+
+    piped = rows_of(subprocess.check_output(command, text=True))
+    assert "plain-0 2 0000:1a:00.0 NVIDIA H100 80GB HBM3 Healthy Free" in piped
+    assert piped[121].startswith("Nodes: 30, GPUs: 120, Free: 85, ")
 
     found = json.loads(gpufleet("status", "-o", "json", "--kubeconfig", plane.kubeconfig).stdout)
     first = {node["name"]: node["gpus"][0] for node in found["nodes"] if node["gpus"]}
     assert set(first["mute"]) == {"uuid", "pci", "model", "health", "state", "reason", "pods", "incidents"}
     assert (first["mute"]["health"], first["mute"]["reason"]) == ("Unknown", "gpufleet is not ready on the node")
     assert first["serving"]["pods"] == ["default/sharer-1", "default/sharer-2"]
-    assert (len(first), found["capacity"]["gpus"]["inUse"]) == (28, 1408)
+    assert (len(first), found["capacity"]["gpus"]["inUse"]) == (29, 1413)
 
 
-async def test_what_may_not_be_read_is_a_gap_and_never_free(plane):
+async def test_what_may_not_be_read_is_a_gap_and_never_free(plane, ask_hub):
     async with Client("tests", reader(plane, "narrow", "gpunodes")) as client:
         live = LiveFleet(client, ask_hub)
         async with live.running():
             watched = live.status()
-        for status in (watched, await read_status(client, ask_hub, every_node=False)):
-            assert (status.capacity.gpus.total, status.capacity.gpus.free) == (116, 0)
+        for status in (watched, await read_status(client, ask_hub, most_listed=16)):
+            assert (status.capacity.gpus.total, status.capacity.gpus.free) == (120, 0)
             assert len(status.gaps) == 7 and all("forbidden" in gap for gap in status.gaps)
             # Without the agent's settings, any of the hub's clusters may be this one.
             assert [each.counted for each in status.capacity.sources if each.kind == "remote"] == [False] * 4
@@ -171,10 +221,10 @@ async def test_a_hub_that_hangs_is_a_gap(admin, monkeypatch):
 
 def test_incidents_are_grouped(plane):
     done = gpufleet("incidents", "--group-by", "Driver, zone", "--kubeconfig", plane.kubeconfig)
-    assert [" ".join(line.split()) for line in done.stdout.splitlines()[:3]] == [
+    assert rows_of(done.stdout)[:3] == [
         "DRIVER ZONE GPUS NODES OF FAULTY OF FLEET FAULTS",
-        "580.95.05 b 1/4 1/1 50% 3.4% xid 79 (1)",
-        "580.95.05 a 1/112 1/27 50% 96.6% xid 79 (1)",
+        "580.95.05 b 1/4 1/1 50% 3.3% xid 79 (1)",
+        "580.95.05 a 1/116 1/28 50% 96.7% xid 79 (1)",
     ]
 
 
@@ -194,7 +244,7 @@ async def test_watch_prints_each_change(plane, admin, tmp_path):
             await eventually(lambda: len(local_rows()) == 3)
         finally:
             process.terminate()
-    assert [(row[1], row[4]) for row in local_rows()] == [("83", "7"), ("79", "11"), ("83", "7")]
+    assert [(row[1], row[4]) for row in local_rows()] == [("86", "7"), ("82", "11"), ("86", "7")]
 
 
 @pytest.mark.thorough

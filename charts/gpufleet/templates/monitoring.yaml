@@ -15,7 +15,7 @@ spec:
     - port: metrics
       # The namespace and pod of gpufleet_gpu_pod are the user's, not the target's.
       honorLabels: true
-      relabelings:
+      relabelings: &target
         - sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_component]
           targetLabel: job
           replacement: gpufleet-$1
@@ -23,6 +23,15 @@ spec:
       # A GPUStack's own ServiceMonitor brings these, and a second copy would double its alerts.
       metricRelabelings:
         - {sourceLabels: [__name__], regex: gpu_operator_.*, action: drop}
+    {{- if (.Values.hub).enabled }}
+    - port: api
+      relabelings: *target
+      {{- if .Values.hub.tlsSecret }}
+      scheme: https
+      # The certificate does not name a pod's address. A scrape sends no secret, and the metrics need no token.
+      tlsConfig: {insecureSkipVerify: true}
+      {{- end }}
+    {{- end }}
 {{- end }}
 {{- if $monitoring.alerts }}
 {{- $rules := .Files.Get "monitoring/alerts.yaml" }}

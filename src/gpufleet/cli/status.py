@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from gpufleet.insight.status import FleetStatus, GPUStatus, NodeStatus
     from gpufleet.kube.client import Client
 
+# Up to this many nodes, every GPU has a row. A script gets them for as long as that is cheap.
+MOST_LISTED, MOST_LISTED_FOR_SCRIPTS = 16, 1000
 MOST_ROWS = 50
 WATCH_SECONDS = 1
 
@@ -44,14 +46,16 @@ def status(
     from gpufleet.insight.snapshot import read_status
     from gpufleet.kube.client import Client
 
+    most_listed = MOST_LISTED if watch or sys.stdout.isatty() else MOST_LISTED_FOR_SCRIPTS
+    limit = None if every or output is not Format.TABLE else most_listed
+
     async def show() -> None:
         ask_hub = hub_asker(hub, token_file, hub_ca)
         async with Client("gpufleet", kubeconfig, context) as client:
             if watch:
-                await _watch(client, ask_hub, output, every)
+                await _watch(client, ask_hub, output, limit)
             else:
-                fleet = await read_status(client, ask_hub, every_node=every or output is not Format.TABLE)
-                _print(fleet, output, every)
+                _print(await read_status(client, ask_hub, most_listed=limit), output, limit)
 
     asyncio.run(show())
     gc.freeze()
@@ -62,7 +66,7 @@ def hub_asker(url: str, token_file: Path | None, ca_file: Path | None) -> "AskHu
     return (lambda: _client(url, token_file, ca_file).clusters()) if url else None
 
 
-async def _watch(client: "Client", ask_hub: "AskHub | None", output: Format, every: bool) -> None:
+async def _watch(client: "Client", ask_hub: "AskHub | None", output: Format, limit: int | None) -> None:
     import asyncio
 
     from gpufleet.insight.live import LiveFleet
@@ -81,24 +85,22 @@ async def _watch(client: "Client", ask_hub: "AskHub | None", output: Format, eve
                     print("\x1b[H\x1b[2J", end="")
                 elif shown and output is not Format.JSON:
                     print("---" if output is Format.YAML else "", flush=True)
-                _print(fleet, output, every)
+                _print(fleet, output, limit)
                 shown = (facts, ages)
             await asyncio.sleep(WATCH_SECONDS)
 
 
-def _print(fleet: "FleetStatus", output: Format, every: bool) -> None:
-    report(fleet, output, lambda: _print_fleet(fleet, every))
+def _print(fleet: "FleetStatus", output: Format, limit: int | None) -> None:
+    report(fleet, output, lambda: _print_fleet(fleet, limit))
     sys.stdout.flush()
     print_gaps(fleet.gaps)
 
 
-def _print_fleet(fleet: "FleetStatus", every: bool) -> None:
-    from gpufleet.insight.snapshot import SMALL_FLEET
-
+def _print_fleet(fleet: "FleetStatus", limit: int | None) -> None:
     gpus = [gpu for node in fleet.nodes for gpu in node.gpus]
     own = sum(each.gpus.total for each in fleet.capacity.sources if not each.name)
     totals = f"Nodes: {fleet.node_count}, GPUs: {own}"
-    if every or (len(gpus) == own and sum(bool(node.gpus) for node in fleet.nodes) <= SMALL_FLEET):
+    if limit is None or (len(gpus) == own and sum(bool(node.gpus) for node in fleet.nodes) <= limit):
         rows = [_row(node.name, index, gpu) for node in fleet.nodes for index, gpu in enumerate(node.gpus)]
         totals += "".join(f", {state}: {n}" for state, n in Counter(gpu.state for gpu in gpus).most_common())
     else:

@@ -1,6 +1,9 @@
 """What the page shows, and what has changed since a viewer's last frame."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
+from typing import Any
 
 import msgspec
 
@@ -10,12 +13,13 @@ from gpufleet.api.meta import is_true
 from gpufleet.api.nodehold import HoldPhase, NodeHold
 from gpufleet.api.repair import GPURepair, RepairPhase
 from gpufleet.api.stack.resource import GPUStack
-from gpufleet.insight.capacity import Capacity
+from gpufleet.insight.capacity import Account, Capacity
 from gpufleet.insight.elsewhere import AskHub
 from gpufleet.insight.live import LiveFleet
 from gpufleet.insight.rollouts import Rollout, firmware_rollout, stack_rollout
-from gpufleet.insight.status import GPUStatus, NodeStatus
+from gpufleet.insight.status import GPUStatus
 from gpufleet.kube.client import Client
+from gpufleet.kube.informer import Informer
 
 MOST_ENTRIES = 100
 # These wait for a person, so they come first.
@@ -53,6 +57,7 @@ class MapNode(msgspec.Struct):
     zone: str
     allocator: str
     gpus: list[GPUStatus]
+    account: Account
 
 
 class Frame(msgspec.Struct, omit_defaults=True):
@@ -68,8 +73,31 @@ class Board:
         self.live = live = LiveFleet(client, ask_hub)
         self._policies, self._repairs = live.watch(FleetPolicy), live.watch(GPURepair)
         self._stacks, self._updates = live.watch(GPUStack), live.watch(GPUFirmwareUpdate)
+        self._kinds: list[Informer[Any]] = [self._policies, self._repairs, self._stacks, self._updates, live.holds]
+        self._work: tuple[list[bool], Work] | None = None
+        for each in self._kinds:
+            each.subscribe(self._forget_work)
+
+    def _forget_work(self, *_: object) -> None:
+        self._work = None
+
+    @contextmanager
+    def viewer(self) -> Iterator["Viewer"]:
+        touched = set(self.live.statuses)
+        viewer = Viewer(self, touched)
+        self.live.followers[viewer] = touched
+        try:
+            yield viewer
+        finally:
+            del self.live.followers[viewer]
 
     def work(self) -> Work:
+        readable = [each.synced.is_set() for each in self._kinds]
+        if not self._work or self._work[0] != readable:
+            self._work = readable, self._read_work()
+        return self._work[1]
+
+    def _read_work(self) -> Work:
         policy = halt(self._policies.get(POLICY_NAME)) or Halt("Enforce", "gpufleet may evict and repair")
         repairs = [_repair(each) for each in self._repairs.all() if not each.finished]
         rollouts = [*map(stack_rollout, self._stacks.all()), *map(firmware_rollout, self._updates.all())]
@@ -85,23 +113,24 @@ class Board:
 class Viewer:
     """One open page. Its first frame has everything."""
 
-    def __init__(self, board: Board) -> None:
-        self._board = board
-        self._nodes: dict[str, tuple[NodeStatus, str]] = {}
+    def __init__(self, board: Board, touched: set[str]) -> None:
+        self._board, self._touched = board, touched
+        self._nodes: dict[str, MapNode] = {}
         self._work: Work | None = None
 
     def next_frame(self) -> Frame:
-        live = self._board.live
-        status, work = live.status(), self._board.work()
-        nodes = {each.name: (each, live.zone_of(each.name)) for each in status.nodes if each.gpus}
-        changed = [
-            MapNode(name, zone, node.allocator, node.gpus)
-            for name, (node, zone) in nodes.items()
-            if (node, zone) != self._nodes.get(name)
-        ]
-        gone = list(self._nodes.keys() - nodes.keys())
-        frame = Frame(status.capacity, status.gaps, changed, gone, None if work == self._work else work)
-        self._nodes, self._work = nodes, work
+        live, work = self._board.live, self._board.work()
+        frame = Frame(*live.refresh(), changed=[], gone=[], work=None if work == self._work else work)
+        self._work = work
+        for name in self._touched:
+            if (status := live.statuses.get(name)) and status.gpus:
+                node = MapNode(name, live.zone_of(name), status.allocator, status.gpus, status.account)
+                if node != self._nodes.get(name):
+                    frame.changed.append(node)
+                self._nodes[name] = node
+            elif self._nodes.pop(name, None):
+                frame.gone.append(name)
+        self._touched.clear()
         return frame
 
 

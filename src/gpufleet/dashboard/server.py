@@ -13,7 +13,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from gpufleet.api.errors import FleetError
-from gpufleet.dashboard.board import Board, Viewer
+from gpufleet.dashboard.board import Board
 from gpufleet.insight.elsewhere import AskHub
 from gpufleet.insight.why.explain import explain
 from gpufleet.kube.client import Client
@@ -77,8 +77,8 @@ def application(client: Client, board: Board, key: str) -> web.Application:
         return web.Response(body=page[name], content_type=_TYPES[PurePath(name).suffix], charset="utf-8")
 
     async def frames(request: web.Request) -> web.StreamResponse:
-        response, viewer = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"}), Viewer(board)
-        with suppress(ConnectionError):
+        response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
+        with suppress(ConnectionError), board.viewer() as viewer:
             await response.prepare(request)
             while True:
                 await response.write(msgspec.json.encode(viewer.next_frame()) + b"\n")

@@ -32,6 +32,9 @@ class Account(msgspec.Struct, rename="camel"):
     def sum(cls, accounts: Iterable["Account"]) -> Self:
         return cls(*map(sum, zip(*map(msgspec.structs.astuple, accounts), strict=True)))
 
+    def __neg__(self) -> "Account":
+        return Account(*(-part for part in msgspec.structs.astuple(self)))
+
 
 class SourceKind(StrEnum):
     LOCAL = "local"

@@ -14,6 +14,7 @@ from gpufleet.api.meta import Kind, Model, Object, Time
 from gpufleet.insight import lists
 from gpufleet.insight.capacity import Account, Source, SourceKind
 from gpufleet.insight.sources import Gap, Sources, detached
+from gpufleet.kube.quantity import amount_of
 
 if TYPE_CHECKING:
     from gpufleet.hub.dispatch.types import Cluster, Clusters
@@ -83,9 +84,7 @@ async def _site(sources: Sources, node: Node) -> Source:
 
 
 def _gpus(amounts: dict[str, str]) -> int:
-    # The API server writes 2000 as 2k.
-    counts = (amount.replace("k", "000") for name, amount in amounts.items() if name.endswith("/gpu"))
-    return sum(int(count) for count in counts if count.isdecimal())
+    return sum(int(amount_of(amount)) for name, amount in amounts.items() if name.endswith("/gpu"))
 
 
 def _gpus_of(containers: Sequence[Container]) -> int:

@@ -1,5 +1,8 @@
 """Lists of a whole fleet at the least cost: one request, answered from the API server's cache."""
 
+import asyncio
+from collections.abc import Collection, Iterable
+
 import aiohttp
 import msgspec
 
@@ -7,6 +10,10 @@ from gpufleet.api.meta import Kind
 from gpufleet.kube.client import Client, Page, T, path_of, selectors
 
 Row = dict[str, str]
+
+# Past this share of the nodes, one list is cheaper than a request for each.
+READ_SINGLY_SHARE = 0.1
+CONNECTIONS = 8
 
 _TABLE = "application/json;as=Table;v=v1;g=meta.k8s.io"
 # The caller's deadline bounds the whole.
@@ -29,6 +36,27 @@ class _Table(msgspec.Struct, rename="camel"):
 async def objects(client: Client, cls: type[T], *, labels: str = "", fields: str = "") -> list[T]:
     page = msgspec.json.decode(await _read(client, cls.KIND, selectors(labels, fields), "application/json"), type=Page)
     return list(map(msgspec.json.Decoder(cls).decode, page.items or ()))
+
+
+def few(nodes: Collection[str], fleet_size: int) -> bool:
+    return len(nodes) <= fleet_size * READ_SINGLY_SHARE
+
+
+async def singly(client: Client, cls: type[T], field_selectors: Iterable[str]) -> list[T]:
+    turns = asyncio.Semaphore(CONNECTIONS)
+
+    async def read(fields: str) -> list[T]:
+        async with turns:
+            return await objects(client, cls, fields=fields)
+
+    return [each for found in await asyncio.gather(*map(read, field_selectors)) for each in found]
+
+
+async def named(client: Client, cls: type[T], nodes: Collection[str], fleet_size: int) -> list[T]:
+    """Of a kind that has one object for each node."""
+    if few(nodes, fleet_size):
+        return await singly(client, cls, (f"metadata.name={name}" for name in nodes))
+    return [each for each in await objects(client, cls) if each.name in nodes]
 
 
 async def rows(client: Client, kind: Kind, *, labels: str = "") -> list[Row]:

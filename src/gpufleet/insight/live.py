@@ -11,18 +11,19 @@ import structlog
 from gpufleet.api.core import Node, Pod
 from gpufleet.api.gpunode import GPUNode
 from gpufleet.api.lease import GPULease
-from gpufleet.api.names import DRIVER, NODE_PODS_SELECTOR, Allocator
+from gpufleet.api.names import NODE_PODS_SELECTOR, Allocator
 from gpufleet.api.nodehold import NodeHold
-from gpufleet.api.resource import ResourceClaim, ResourceSlice
-from gpufleet.insight.capacity import Account, Source, capacity_of, own_sources
+from gpufleet.api.resource import ResourceClaim, ResourceSlice, VendorSlice
+from gpufleet.insight import vendors
+from gpufleet.insight.capacity import Account, Capacity, Source, capacity_of, own_sources
 from gpufleet.insight.elsewhere import AskHub, read_elsewhere
 from gpufleet.insight.pooled import POOL_SLICES, other_hosts
 from gpufleet.insight.snapshot import gaps_that_matter, inventory_error
 from gpufleet.insight.sources import Cause, Gap, Sources, gap_for
-from gpufleet.insight.status import ZONE_LABEL, FleetStatus, NodeStatus, node_status, silent_nodes, users_of
+from gpufleet.insight.status import ZONE_LABEL, FleetStatus, NodeStatus, is_vendors, node_status, silent_nodes, users_of
 from gpufleet.kube.client import Client, T
 from gpufleet.kube.informer import Informer
-from gpufleet.usage.sharing import share_gpu_node, share_node
+from gpufleet.usage.sharing import share_gpu_node, share_node, share_slice
 
 # The hub and the sites' Leases are asked again after this long.
 ELSEWHERE_SECONDS = 10
@@ -36,8 +37,11 @@ class LiveFleet:
         self._ask_hub = ask_hub
         self._informers: list[Informer[Any]] = []
         self._stale: set[str] = set()
-        self._statuses: dict[str, NodeStatus] = {}
-        self._accounts: dict[str, tuple[str, Account]] = {}
+        self.statuses: dict[str, NodeStatus] = {}
+        # Each of these sets is given the name of every node that may have changed.
+        self.followers: dict[object, set[str]] = {}
+        self._serving: set[str] = set()
+        self._by_allocator: dict[str, Account] = {}
         self._elsewhere: tuple[list[Source], list[Gap]] = ([], [])
         self._asked = asyncio.Event()
         self._readable: list[bool] = []
@@ -51,10 +55,16 @@ class LiveFleet:
         self._follow(self._nodes, lambda each: [each.name])
         self._agents_on = self._follow(self._agents, lambda pod: [pod.spec.node_name])
         self._holds_on = self._follow(self.holds, lambda hold: [hold.spec.node])
-        self._claims_on = self._follow(
-            self._claims, lambda claim: [device.pool for device in claim.devices if device.driver == DRIVER]
-        )
+        self._claims_on = self._follow(self._claims, lambda claim: [device.pool for device in claim.devices])
         self._leases_on = self._follow(self._leases, lambda lease: [each.node for each in lease.spec.servers])
+
+        # These two are costly, so they start only when a vendor's allocator has a node.
+        self._vendor_seen = asyncio.Event()
+        self._gpu_nodes.subscribe(lambda _, new: self._vendor_seen.set() if new and is_vendors(new) else None)
+        self._pods = self.watch(vendors.BoundPod, vendors.shrink_pod, fields=vendors.BOUND_PODS)
+        self._vendor_slices = self.watch(VendorSlice, share_slice, fields=vendors.OTHER_SLICES)
+        self._pods_on = self._follow(self._pods, lambda pod: filter(None, [pod.gpu_node]))
+        self._vendor_slices_on = self._follow(self._vendor_slices, lambda each: filter(None, [each.gpu_node]))
 
     def watch(
         self, cls: type[T], shrink: Callable[[T], None] = lambda _: None, *, labels: str = "", fields: str = ""
@@ -73,7 +83,7 @@ class LiveFleet:
         structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
         try:
             async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(each.run()) for each in self._informers]
+                tasks = [group.create_task(self._run(each)) for each in self._informers]
                 tasks.append(group.create_task(self._ask_elsewhere()))
                 await self._settled()
                 yield
@@ -81,6 +91,14 @@ class LiveFleet:
                     task.cancel()
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
+
+    def _waits(self, informer: Informer[Any]) -> bool:
+        return informer in (self._pods, self._vendor_slices) and not self._vendor_seen.is_set()
+
+    async def _run(self, informer: Informer[Any]) -> None:
+        if self._waits(informer):
+            await self._vendor_seen.wait()
+        await informer.run()
 
     async def _ask_elsewhere(self) -> None:
         while True:
@@ -91,7 +109,7 @@ class LiveFleet:
 
     async def _settled(self) -> None:
         await self._asked.wait()
-        while not all(each.synced.is_set() or each.error for each in self._informers):
+        while not all(each.synced.is_set() or each.error or self._waits(each) for each in self._informers):
             await asyncio.sleep(0.05)
         if not self._gpu_nodes.synced.is_set() and (gap := _gap(self._gpu_nodes)) and gap.cause is not Cause.FORBIDDEN:
             raise inventory_error(gap)
@@ -102,8 +120,14 @@ class LiveFleet:
 
     def status(self) -> FleetStatus:
         """A node that nothing has touched keeps its very NodeStatus."""
-        self._refresh()
-        serving = {name for name, (allocator, _) in self._accounts.items() if allocator == Allocator.POOL}
+        capacity, gaps = self.refresh()
+        nodes = [status for _, status in sorted(self.statuses.items())]
+        return FleetStatus(nodes, gaps, capacity, len(nodes))
+
+    def refresh(self) -> tuple[Capacity, list[str]]:
+        """Brings `statuses` up to date, and gives the account and the gaps."""
+        self._update_nodes()
+        serving = self._serving
         failing = gaps_that_matter(
             list(filter(None, map(_gap, self._informers))), pooling=bool(serving or self._slices.all())
         )
@@ -111,7 +135,7 @@ class LiveFleet:
             self._current_at = datetime.now(UTC)
         sources, gaps_elsewhere = self._elsewhere
         if self._gpu_nodes.synced.is_set():
-            own = own_sources(self._accounts.values(), self._current_at.replace(microsecond=0))
+            own = own_sources(self._by_allocator.items(), self._current_at.replace(microsecond=0))
             leases = self._leases.all() if self._leases.synced.is_set() else None
             sources = [*own, *other_hosts(own, serving, self._slices.all(), leases), *sources]
         gaps = {gap.source: gap for gap in (*gaps_elsewhere, *failing)}
@@ -119,21 +143,32 @@ class LiveFleet:
         messages = {
             gap.message if gap.cause is Cause.DOWN and name != "hub" else str(gap) for name, gap in gaps.items()
         }
-        nodes = [status for _, status in sorted(self._statuses.items())]
-        return FleetStatus(nodes, sorted(messages), capacity_of(sources), len(nodes))
+        return capacity_of(sources), sorted(messages)
 
-    def _refresh(self) -> None:
+    def _update_nodes(self) -> None:
         readable = [each.synced.is_set() for each in self._informers]
         if readable != self._readable:
             self._readable = readable
-            self._stale.update(self._statuses)
-        while self._stale:
-            name = self._stale.pop()
+            self._stale.update(self.statuses)
+        stale, self._stale = self._stale, set()
+        for names in self.followers.values():
+            names |= stale
+        for name in stale:
+            if old := self.statuses.get(name):
+                self._count(old.allocator, -old.account)
+                self._serving.discard(name)
             if gpu_node := self._gpu_nodes.get(name):
-                status = self._statuses[name] = self._status_of(gpu_node)
-                self._accounts[name] = (status.allocator, status.account)
-            elif self._statuses.pop(name, None):
-                del self._accounts[name]
+                new = self.statuses[name] = self._status_of(gpu_node)
+                self._count(new.allocator, new.account)
+                if new.allocator == Allocator.POOL:
+                    self._serving.add(name)
+            elif old:
+                del self.statuses[name]
+        if not self._serving:
+            self._by_allocator.pop(Allocator.POOL, None)
+
+    def _count(self, allocator: str, change: Account) -> None:
+        self._by_allocator[allocator] = Account.sum([self._by_allocator.get(allocator, Account()), change])
 
     def _status_of(self, gpu_node: GPUNode) -> NodeStatus:
         name = gpu_node.name
@@ -144,7 +179,18 @@ class LiveFleet:
         users = users_of(self._claims_on(name), self._leases_on(name)) if known else None
         holds = [hold for hold in self._holds_on(name) if hold.admitted]
         silence = silent_nodes([name], nodes, agents).get(name, "")
-        return node_status(gpu_node, silence, users, holds, cordoned=bool(node and node.spec.unschedulable))
+        use = self._vendor_use(gpu_node, node) if is_vendors(gpu_node) else None
+        cordoned = bool(node and node.spec.unschedulable)
+        return node_status(gpu_node, silence, users, holds, cordoned=cordoned, vendor_use=use)
+
+    def _vendor_use(self, gpu_node: GPUNode, node: Node | None) -> vendors.VendorUse | None:
+        name = gpu_node.name
+        if slices := self._vendor_slices_on(name):
+            allocated = vendors.allocated_by_vendors(self._claims_on(name))
+            return vendors.by_driver(name, slices, allocated) if self._claims.synced.is_set() else None
+        if node and self._pods.synced.is_set():
+            return vendors.by_plugin(node, len(gpu_node.status.gpus), self._pods_on(name))
+        return None
 
 
 def _gap(informer: Informer[Any]) -> Gap | None:

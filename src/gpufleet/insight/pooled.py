@@ -18,15 +18,15 @@ def other_hosts(
     own: Sequence[Source], nodes: Collection[str], slices: Iterable[ResourceSlice], leases: Sequence[GPULease] | None
 ) -> list[Source]:
     """The registry's supply includes this cluster's serving `nodes`, which `own` has counted already."""
-    supplies = {}
-    for each in slices:
+    supplies = []
+    # Each of a pool's slices repeats its supply.
+    for each in {each.spec.pool.name: each for each in slices}.values():
         with suppress(msgspec.DecodeError):
-            text = each.metadata.annotations.get(SUPPLY_ANNOTATION, "")
-            supplies[each.spec.pool.name] = msgspec.json.decode(text, type=Supply)
+            supplies.append(msgspec.json.decode(each.metadata.annotations.get(SUPPLY_ANNOTATION, ""), type=Supply))
     here = Account.sum(each.gpus for each in own if each.kind is SourceKind.POOL)
-    offered = sum(each.offered for each in supplies.values())
-    withheld = sum(each.withheld for each in supplies.values())
-    total = offered + withheld + sum(each.silent for each in supplies.values()) - here.total
+    offered = sum(each.offered for each in supplies)
+    withheld = sum(each.withheld for each in supplies)
+    total = offered + withheld + sum(each.silent for each in supplies) - here.total
     if total <= 0:
         return []
     servers = (server for lease in leases or () for server in lease.spec.servers if server.node not in nodes)

@@ -23,20 +23,16 @@ from gpufleet.insight.elsewhere import AskHub, read_elsewhere
 from gpufleet.insight.lists import Row
 from gpufleet.insight.pooled import POOL_SLICES, other_hosts
 from gpufleet.insight.sources import Cause, Gap, Sources
-from gpufleet.insight.status import AGENT_DOWN, NODE_DOWN, FleetStatus, Users, node_status, users_of
+from gpufleet.insight.status import AGENT_DOWN, NODE_DOWN, FleetStatus, Users, is_vendors, node_status, users_of
+from gpufleet.insight.vendors import VendorUse, read_vendor_use
 from gpufleet.kube.client import Client
 
 R = TypeVar("R")
 
-# Up to this many nodes with GPUs, all are read and shown.
-SMALL_FLEET = 16
-# Past this share of the nodes, one list is cheaper than a request for each.
-READ_SINGLY_SHARE = 0.1
-CONNECTIONS = 8
 
-
-async def read_status(client: Client, ask_hub: AskHub | None = None, *, every_node: bool = True) -> FleetStatus:
-    """Without `every_node`, nodes that have nothing to tell are counted, and may be left out of `nodes`."""
+async def read_status(client: Client, ask_hub: AskHub | None = None, *, most_listed: int | None = None) -> FleetStatus:
+    """Past `most_listed` nodes with GPUs, those that have nothing to tell are counted, and left out of `nodes`."""
+    every_node = most_listed is None
     sources, started = Sources(client), datetime.now(UTC).replace(microsecond=0)
 
     def read(source: str, reading: Awaitable[R]) -> "asyncio.Task[R | None]":
@@ -76,11 +72,14 @@ async def read_status(client: Client, ask_hub: AskHub | None = None, *, every_no
         return (leases if name in serving else claims).result() is not None
 
     doubtful = {*silent, *cordoned, *holds_on, *(name for name in rows if not users_known(name))}
-    plain = _plain_accounts([row for name, row in rows.items() if name not in doubtful], users)
-    if sum(not row["Healthy"].endswith("/0") for row in rows.values()) <= SMALL_FLEET:
+    vendors = {each.name: len(each.status.gpus) for each in gpu_nodes if is_vendors(each)}
+    vendors |= {name: _size(row) for name, row in rows.items() if _size(row) and not _allocating(row)}
+    vendor_use = await read_vendor_use(sources, vendors, len(allocators), claims.result())
+    plain = _plain_accounts([row for name, row in rows.items() if name not in doubtful], users, vendor_use)
+    if sum(_size(row) > 0 for row in rows.values()) <= (most_listed or 0):
         plain = {}
     if wanted := rows.keys() - plain.keys():
-        gpu_nodes = await read("gpunodes", _read_whole(client, wanted, len(rows))) or []
+        gpu_nodes = await read("gpunodes", lists.named(client, GPUNode, wanted, len(rows))) or []
     gaps = gaps_that_matter(sources.gaps, pooling=bool(serving or slices.result()))
     statuses = [
         node_status(
@@ -89,6 +88,7 @@ async def read_status(client: Client, ask_hub: AskHub | None = None, *, every_no
             users if users_known(each.name) else None,
             holds_on.get(each.name, []),
             cordoned=each.name in cordoned,
+            vendor_use=vendor_use.get(each.name),
         )
         for each in sorted(gpu_nodes, key=lambda each: each.name)
     ]
@@ -138,7 +138,15 @@ def _all_of(fraction: str) -> int | None:
     return int(of) if some == of and of.isdecimal() else None
 
 
-def _plain_accounts(rows: list[Row], users: Users) -> dict[str, Account]:
+def _size(row: Row) -> int:
+    return int(row["Healthy"].partition("/")[2] or 0)
+
+
+def _allocating(row: Row) -> bool:
+    return row["Allocating"] == "True" or row["Allocator"] == Allocator.POOL
+
+
+def _plain_accounts(rows: list[Row], users: Users, vendor_use: dict[str, VendorUse]) -> dict[str, Account]:
     """The accounts of nodes whose row says that all GPUs are well."""
     used = Counter(node for node, _ in users)
     partitioned = {node for node, device in users if device.startswith("mig-")}
@@ -148,20 +156,6 @@ def _plain_accounts(rows: list[Row], users: Users) -> dict[str, Account]:
         # A CRD from before that column cannot vouch for any node.
         if total is None or row.get("Problem") != "" or name in partitioned:
             continue
-        if row["Allocating"] == "True" or row["Allocator"] == Allocator.POOL:
-            accounts[name] = Account.split(total, in_use=used[name], free=total)
-        else:
-            accounts[name] = Account.split(total)
+        use = VendorUse(used[name], total) if _allocating(row) else vendor_use.get(name, VendorUse())
+        accounts[name] = Account.split(total, in_use=use.in_use, free=use.free)
     return accounts
-
-
-async def _read_whole(client: Client, names: Collection[str], fleet_size: int) -> list[GPUNode]:
-    if len(names) > fleet_size * READ_SINGLY_SHARE:
-        return [each for each in await lists.objects(client, GPUNode) if each.name in names]
-    turns = asyncio.Semaphore(CONNECTIONS)
-
-    async def read(name: str) -> list[GPUNode]:
-        async with turns:
-            return await lists.objects(client, GPUNode, fields=f"metadata.name={name}")
-
-    return [each for found in await asyncio.gather(*map(read, names)) for each in found]

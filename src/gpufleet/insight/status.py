@@ -14,6 +14,7 @@ from gpufleet.api.names import DRIVER, Allocator, device_name
 from gpufleet.api.nodehold import NodeHold, Scope
 from gpufleet.api.resource import ResourceClaim
 from gpufleet.insight.capacity import Account, Capacity
+from gpufleet.insight.vendors import VendorUse
 
 ZONE_LABEL = "topology.kubernetes.io/zone"
 NODE_DOWN = "the node is not Ready"
@@ -26,7 +27,7 @@ class State(StrEnum):
     FENCED = "Fenced"
     HELD = "Held"
     NOT_READY = "NotReady"
-    # Another allocator has it, so gpufleet cannot tell whether it is in use.
+    # Another allocator has it, so gpufleet can tell only how many of the node's are in use.
     EXTERNAL = "External"
     UNKNOWN = "Unknown"
 
@@ -50,18 +51,7 @@ class NodeStatus(msgspec.Struct):
     name: str
     allocator: str
     gpus: list[GPUStatus]
-
-    @property
-    def account(self) -> Account:
-        states = [gpu.state for gpu in self.gpus]
-        return Account(
-            total=len(states),
-            free=states.count(State.FREE),
-            in_use=states.count(State.IN_USE),
-            fenced=states.count(State.FENCED) + states.count(State.NOT_READY),
-            held=states.count(State.HELD),
-            unknown=states.count(State.UNKNOWN) + states.count(State.EXTERNAL),
-        )
+    account: Account
 
 
 class FleetStatus(msgspec.Struct):
@@ -104,8 +94,20 @@ def users_of(claims: Iterable[ResourceClaim], leases: Iterable[GPULease] = ()) -
     return users
 
 
+def is_vendors(gpu_node: GPUNode) -> bool:
+    """Whether it has GPUs that neither gpufleet nor the pool hands out."""
+    status = gpu_node.status
+    return bool(status.gpus) and status.allocator != Allocator.POOL and not is_true(status.conditions, "Allocating")
+
+
 def node_status(
-    gpu_node: GPUNode, silence: str, users: Users | None, holds: list[NodeHold], *, cordoned: bool = False
+    gpu_node: GPUNode,
+    silence: str,
+    users: Users | None,
+    holds: list[NodeHold],
+    *,
+    cordoned: bool = False,
+    vendor_use: VendorUse | None = None,
 ) -> NodeStatus:
     """`holds` are the admitted ones. `users` is None where they cannot be read."""
     status = gpu_node.status
@@ -117,7 +119,24 @@ def node_status(
         state, reason = _state(gpu_node, gpu, health, None if users is None else bool(pods), holds, cordoned)
         incidents = [incident for incident in status.incidents if gpu.suffers(incident)]
         gpus.append(GPUStatus(gpu.uuid, gpu.pci, gpu.model, health, state, reason or silence, pods, incidents))
-    return NodeStatus(gpu_node.name, status.allocator, gpus)
+    closed = cordoned or any(hold.scope is Scope.CLOSE for hold in holds)
+    return NodeStatus(gpu_node.name, status.allocator, gpus, _account(gpus, vendor_use or VendorUse(), closed))
+
+
+def _account(gpus: list[GPUStatus], use: VendorUse, closed: bool) -> Account:
+    count = [gpu.state for gpu in gpus].count
+    in_use = min(use.in_use, count(State.EXTERNAL))
+    # A vendor's allocator may still offer a faulty GPU. That one is neither free nor fenced.
+    well = sum(gpu.state is State.EXTERNAL and gpu.health is Health.HEALTHY for gpu in gpus)
+    idle = max(0, min(use.free, well - in_use))
+    return Account(
+        total=len(gpus),
+        free=count(State.FREE) + (0 if closed else idle),
+        in_use=count(State.IN_USE) + in_use,
+        fenced=count(State.FENCED) + count(State.NOT_READY),
+        held=count(State.HELD) + (idle if closed else 0),
+        unknown=count(State.UNKNOWN) + count(State.EXTERNAL) - in_use - idle,
+    )
 
 
 def _state(

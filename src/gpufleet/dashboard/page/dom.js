@@ -29,7 +29,9 @@ export const findSubject = (parent, subject) => parent.querySelector(`[data-subj
 export const PARTS = { free: "Free", inUse: "In use", fenced: "Fenced", held: "Held", unknown: "Unknown" };
 
 const PART_OF_STATE = { Free: "free", InUse: "inUse", Fenced: "fenced", NotReady: "fenced", Held: "held" };
-export const partOf = (gpu) => PART_OF_STATE[gpu.state] ?? "unknown";
+// Of a vendor's allocator's GPUs only the number in use is known, so a healthy one has a mark of its own.
+export const partOf = (gpu) =>
+  PART_OF_STATE[gpu.state] ?? (gpu.state === "External" && gpu.health === "Healthy" ? "external" : "unknown");
 
 export const mark = (part) => el(`span.mark.${part}`, { "aria-hidden": "true" });
 

@@ -41,8 +41,8 @@ export function updateMap(changed, gone) {
 function draw(changed = []) {
   const terms = search.value.toLowerCase().split(/\s+/).filter(Boolean);
   const found = sorted.filter((node) => terms.every((term) => node.text.includes(term)));
-  const shown = wanted.size ? found.filter((node) => node.parts.some((part) => wanted.has(part))) : found;
-  for (const { part, count } of filters) count.textContent = number(found.filter((n) => n.parts.includes(part)).length);
+  const shown = wanted.size ? found.filter((node) => [...wanted].some((part) => node.account[part])) : found;
+  for (const { part, count } of filters) count.textContent = number(found.filter((n) => n.account[part]).length);
   byId("shown").textContent = (shown.length < nodes.size ? `${number(shown.length)} of ` : "") + number(nodes.size);
 
   const paint = shown.length > MOST_CARDS ? tile : card;
@@ -75,18 +75,17 @@ function zones(shown, paint) {
       el(paint === tile ? "div.tiles" : "div.cards", {}, members.map(paint))));
 }
 
-const tally = (node, part) => node.parts.filter((each) => each === part).length;
-
 function summary(node) {
-  const parts = Object.keys(PARTS).filter((part) => node.parts.includes(part));
-  return parts.map((part) => `${tally(node, part)} ${PARTS[part].toLowerCase()}`).join(", ");
+  const parts = Object.keys(PARTS).filter((part) => node.account[part]);
+  return parts.map((part) => `${node.account[part]} ${PARTS[part].toLowerCase()}`).join(", ");
 }
 
 const stop = (subject, title) => ({ "data-subject": subject, title, "aria-label": title, tabindex: "-1" });
 
 function tile(node) {
-  const used = tally(node, "inUse") / node.parts.length;
-  const part = TROUBLES.find((each) => node.parts.includes(each)) ?? (used === 1 ? "inUse" : used ? "partly" : "free");
+  const used = node.account.inUse / node.account.total;
+  const trouble = TROUBLES.find((each) => node.parts.includes(each) || node.account[each]);
+  const part = trouble ?? (used === 1 ? "inUse" : used ? "partly" : "free");
   const attributes = stop(`node/${node.name}`, `${node.name}: ${summary(node)}`);
   return el(`button.mark.${part}`, { ...attributes, "data-node": node.name, "--used": `${used * 100}%` });
 }

@@ -3,7 +3,7 @@
 import time
 
 import structlog
-from prometheus_client import Counter
+from prometheus_client import REGISTRY, Counter
 
 from gpufleet.api.core import Node
 from gpufleet.api.lease import LEASE_FINALIZER, GPULease
@@ -15,6 +15,7 @@ from gpufleet.kube.informer import Informer
 from gpufleet.kube.process import Process
 from gpufleet.pool.operator.allocations import Allocations, pooled_slots
 from gpufleet.pool.operator.guests import Guests
+from gpufleet.pool.operator.lease_metric import LeaseMetric
 from gpufleet.pool.operator.settings import PoolSettings
 from gpufleet.pool.registry import Registry
 
@@ -48,7 +49,11 @@ class LeaseKeeper:
     async def run(self) -> None:
         for part in (self._leases, self._nodes, self._claims):
             await part.synced.wait()
-        await self._controller.run()
+        REGISTRY.register(metric := LeaseMetric(self._leases.all))
+        try:
+            await self._controller.run()
+        finally:
+            REGISTRY.unregister(metric)
 
     def _add(self, *leases: GPULease | None) -> None:
         for lease in filter(None, leases):
