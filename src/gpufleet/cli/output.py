@@ -26,16 +26,16 @@ def report(result: object, output: Format, as_table: Callable[[], None]) -> None
     if output is Format.JSON:
         sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(result)) + b"\n")
     elif output is Format.YAML:
-        sys.stdout.buffer.write(msgspec.yaml.encode(result))
+        print_manifests([result])
     else:
         as_table()
 
 
 def print_manifests(manifests: Iterable[object]) -> None:
     """YAML documents for `kubectl apply`."""
-    import msgspec
+    from gpufleet.cli.yaml_text import encode_yaml
 
-    sys.stdout.buffer.write(b"---\n".join(map(msgspec.yaml.encode, manifests)))
+    sys.stdout.buffer.write(b"---\n".join(map(encode_yaml, manifests)))
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
