@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+import re
 import statistics
 import subprocess
 import sys
@@ -26,6 +27,8 @@ from gpufleet.lab import programs
 ROUNDS = 5
 FAULTY_SHARE = 0.01
 PENDING = "waiting"
+# The smallest fleet that gpufleet is meant for. `why` must hear of fewer nodes than that, in a fleet of any size.
+SMALLEST_FLEET = 50
 
 
 def main(arguments: Sequence[str] = ()) -> None:
@@ -64,7 +67,7 @@ def measure(kubeconfig: Path) -> list[Figure]:
     asyncio.run(_add_pending_pod(kubeconfig))
     try:
         rounds = [{name: _seconds(command) for name, command in commands.items()} for _ in range(ROUNDS + 1)][1:]
-        reads = {kind: asyncio.run(_bytes_read(kubeconfig, subject)) for kind, subject in subjects.items()}
+        reads = {kind: asyncio.run(_reads(kubeconfig, subject)) for kind, subject in subjects.items()}
     finally:
         asyncio.run(_set_fault(kubeconfig, faulty, False))
         waiting = [f"pod/{PENDING}", f"resourceclaim/{PENDING}", f"--namespace={USERS}"]
@@ -77,7 +80,11 @@ def measure(kubeconfig: Path) -> list[Figure]:
         Figure("status_json_seconds", seconds["json"], seconds["kubectl"], 1),
         *(Figure(f"why_{kind}_seconds", seconds[kind], seconds["kubectl"], None) for kind in subjects),
         # Against the inventory alone, the smallest list of the fleet that could answer.
-        *(Figure(f"why_{kind}_kib_read", reads[kind] / 1024, inventory / 1024, 0.05) for kind in subjects),
+        *(Figure(f"why_{kind}_kib_read", len(reads[kind]) / 1024, inventory / 1024, 0.05) for kind in subjects),
+        *(
+            Figure(f"why_{kind}_nodes_read", _nodes_named(reads[kind]), nodes, SMALLEST_FLEET, absolute=True)
+            for kind in subjects
+        ),
     ]
 
 
@@ -116,18 +123,23 @@ async def _add_pending_pod(kubeconfig: Path) -> None:
         await set_status(client, pod, {"conditions": [refusal]})
 
 
-class _CountingClient(Client):
-    received = 0
+def _nodes_named(answers: bytes) -> int:
+    return len(set(re.findall(rb"gpu-\d{5}", answers)))
+
+
+class _RecordingClient(Client):
+    received = b""
 
     @asynccontextmanager
     async def stream(self, *arguments, **options):
         async with super().stream(*arguments, **options) as response:
             yield response
-            self.received += response.content.total_bytes
+            body = await response.read()
+            self.received += body
 
 
-async def _bytes_read(kubeconfig: Path, subject: str) -> int:
-    async with _CountingClient("bench", kubeconfig) as client:
+async def _reads(kubeconfig: Path, subject: str) -> bytes:
+    async with _RecordingClient("bench", kubeconfig) as client:
         answer = await explain(client, subject, USERS)
         assert not answer.gaps, answer.gaps
         return client.received

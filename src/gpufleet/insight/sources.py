@@ -100,7 +100,7 @@ class Sources:
             raise
 
 
-def gap_for(source: str, error: FleetError) -> Gap:
+def gap_for(source: str, error: Exception) -> Gap:
     status = getattr(error, "status", 0)
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
         return Gap(source, Cause.FORBIDDEN, str(error))
