@@ -34,6 +34,15 @@ def test_it_has_no_hooks_and_every_container_has_limits():
         assert set(container["resources"]["limits"]) == {"cpu", "memory"}
 
 
+def test_no_hold_evicts_one_of_our_own_pods():
+    parts = "hub.enabled=true,agent.enabled=true,agent.config.hubUrl=https://hub,agent.config.clusterId=c"
+    manifests = rendered(f"--set={parts},pool.registry=https://hub")
+    pods = [each["spec"]["template"]["spec"] for each in manifests if each["kind"] in ("DaemonSet", "Deployment")]
+    assert len(pods) == 5
+    for pod in pods:
+        assert {each.get("key") for each in pod["tolerations"]} & {None, "gpufleet.dev/held"}
+
+
 def test_no_role_has_a_wildcard_and_secrets_are_only_read_by_name_in_our_namespace():
     rules = [(each, rule) for each in rendered("--set=policy.mode=Enforce") for rule in each.get("rules", ())]
     assert "*" not in {word for _, rule in rules for words in rule.values() for word in words}

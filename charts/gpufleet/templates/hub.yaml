@@ -63,7 +63,8 @@ spec:
       enableServiceLinks: false
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       nodeSelector: {{ merge (dict) $hub.nodeSelector (dict "kubernetes.io/os" "linux") | toJson }}
-      tolerations: {{ toJson $hub.tolerations }}
+      {{- /* No hold may evict it: pods on pooled GPUs cannot end without it. */}}
+      tolerations: {{ append $hub.tolerations (dict "key" "gpufleet.dev/held" "operator" "Exists") | toJson }}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
