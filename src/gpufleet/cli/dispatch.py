@@ -12,7 +12,7 @@ import typer
 
 from gpufleet.api.errors import FleetError, InputError
 from gpufleet.cli.output import Format, Output, print_table, printable, report
-from gpufleet.files import read_text
+from gpufleet.files import read_text, read_token
 
 if TYPE_CHECKING:
     from gpufleet.hub.client import HubClient
@@ -181,10 +181,13 @@ def parse_duration(text: str, flag: str) -> int:
 def _client(url: str, token_file: Path | None, ca_file: Path | None) -> "HubClient":
     from gpufleet.hub.client import HubClient
 
-    token = (read_text(token_file) if token_file else os.environ.get("GPUFLEET_TOKEN", "")).strip()
-    if not token:
+    return HubClient(url, hub_token(token_file), ca_file)
+
+
+def hub_token(file: Path | None) -> str:
+    if not (token := read_token(file) if file else os.environ.get("GPUFLEET_TOKEN", "").strip()):
         raise InputError("set GPUFLEET_TOKEN or --token-file. `gpufleet hub token create NAME` makes a token.")
-    return HubClient(url, token, ca_file)
+    return token
 
 
 def _variable(text: str) -> tuple[str, str]:

@@ -1,6 +1,5 @@
 """`gpufleet pool`."""
 
-import os
 from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
@@ -8,9 +7,8 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 from gpufleet.api.errors import InputError
-from gpufleet.cli.dispatch import _LOCAL_HUB, Hub, HubCa, TokenFile
+from gpufleet.cli.dispatch import _LOCAL_HUB, Hub, HubCa, TokenFile, hub_token
 from gpufleet.cli.output import Format, Output, print_table, report
-from gpufleet.files import read_text
 
 if TYPE_CHECKING:
     from gpufleet.pool.protocol import Zone
@@ -163,13 +161,8 @@ def _call(url: str, token_file: Path | None, ca_file: Path | None, work: Callabl
 
     from gpufleet.pool.registry import Registry
 
-    if not (token := (read_text(token_file) if token_file else os.environ.get("GPUFLEET_TOKEN", "")).strip()):
-        raise InputError(
-            "set GPUFLEET_TOKEN or --token-file. `gpufleet hub token create NAME --scope admin` makes one."
-        )
-
     async def call() -> T:
-        async with Registry(url, token, ca_file, delays=(0.2, 0.5, 1)) as registry:
+        async with Registry(url, hub_token(token_file), ca_file, delays=(0.2, 0.5, 1)) as registry:
             return await work(registry)
 
     return asyncio.run(call())

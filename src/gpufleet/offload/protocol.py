@@ -14,6 +14,7 @@ from gpufleet.api.config import ConfigMap, Secret
 from gpufleet.api.errors import InputError
 from gpufleet.api.meta import Model, Time
 from gpufleet.api.names import GROUP
+from gpufleet.api.resource import Taint
 from gpufleet.offload.pod import ContainerStatus, Pod
 
 T = TypeVar("T")
@@ -129,12 +130,6 @@ class Capacity(Model):
     memory: str = ""
     pods: str = ""
     accelerators: tuple[Accelerator, ...] = ()
-
-
-class Taint(Model):
-    key: str
-    effect: str
-    value: str = ""
 
 
 class GPUUse(Model):

@@ -60,7 +60,7 @@ def _tls(settings: Tls) -> ssl.SSLContext:
         raise InputError("TLS needs TLS.CertFile and TLS.KeyFile")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
-        context.load_cert_chain(expanded(settings.cert_file), expanded(settings.key_file))
+        context.load_cert_chain(expanded(settings.cert_file), expanded(settings.key_file), password="")
         if settings.ca_file:
             context.load_verify_locations(expanded(settings.ca_file))
             context.verify_mode = ssl.CERT_REQUIRED

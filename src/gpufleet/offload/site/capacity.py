@@ -3,7 +3,8 @@
 import re
 
 from gpufleet.api.errors import FleetError, InputError
-from gpufleet.offload.protocol import Accelerator, Capacity, GPUUse, Ping, Taint, decode
+from gpufleet.api.resource import Taint
+from gpufleet.offload.protocol import Accelerator, Capacity, GPUUse, Ping, decode
 from gpufleet.offload.site.config import Config
 from gpufleet.offload.site.slurm import Slurm
 
