@@ -19,8 +19,6 @@ from gpufleet.lab import programs
 from gpufleet.lab.control_plane import FEATURE_GATES, ControlPlane
 from gpufleet.lab.processes import Child, lasting_ports
 
-PATIENCE_SECONDS = 600
-
 
 class Cost(NamedTuple):
     cpu_seconds: float
@@ -38,10 +36,10 @@ def peak_mebibytes(process: Child) -> float:
 
 
 async def until(condition: Callable[[], Awaitable[object]], process: Child, pause: float = 0.1) -> None:
-    async with asyncio.timeout(PATIENCE_SECONDS):
-        while not await condition():
-            process.check()
-            await asyncio.sleep(pause)
+    """The caller sets the deadline."""
+    while not await condition():
+        process.check()
+        await asyncio.sleep(pause)
 
 
 class Request(NamedTuple):

@@ -5,13 +5,17 @@ import os
 import statistics
 import sys
 import tempfile
+import time
+import traceback
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from math import isnan, nan
 from pathlib import Path
 
 from benchmarks import fleet_objects as objects
 from benchmarks.fleet import MERGE, MODEL, fleet, join, model_objects, multiply, raw_list, run_pods, set_status
-from benchmarks.observed import Audit, Cost, Operator, Request, controller_manager, cpu_seconds, peak_mebibytes, until
+from benchmarks.observed import Audit, Cost, Operator, controller_manager, cpu_seconds, peak_mebibytes, until
 from benchmarks.report import Figure, print_figures
 from gpufleet.api.core import Node, Pod
 from gpufleet.api.gpunode import GPUNode
@@ -30,53 +34,90 @@ CHANGES = 20
 REST_SECONDS = 35
 # What "the same" may differ by, as two runs at one size do.
 NOISE = 1.2
+STEP_SECONDS = 240
+_UNMEASURED = Cost(nan, nan, nan)
+_STARTED = time.monotonic()
 
 
 @dataclass
 class Run:
-    baseline: Cost = field(init=False)
-    start: Cost = field(init=False)
-    start_with_finished_pods: Cost = field(init=False)
-    peak_after_relist: float = 0
-    writes_at_rest: int = 0
-    cpu_at_rest: float = 0
+    """What has not been measured is NaN."""
+
+    baseline: Cost = _UNMEASURED
+    start: Cost = _UNMEASURED
+    start_with_finished_pods: Cost = _UNMEASURED
+    peak_after_relist: float = nan
+    writes_at_rest: float = nan
+    cpu_at_rest: float = nan
     # By the kind of change: CPU milliseconds, and writes.
-    changes: dict[str, tuple[float, float]] = field(default_factory=dict)
-    writes_for_new_nodes: list[Request] = field(default_factory=list)
+    changes: dict[str, tuple[float, float]] = field(
+        default_factory=lambda: dict.fromkeys(("label", "readiness"), (nan, nan))
+    )
+    writes_for_a_new_node: float = nan
+    own_writes_for_a_new_node: float = nan
+
+
+def say(text: str) -> None:
+    print(f"{time.monotonic() - _STARTED:4.0f} s  {text}", file=sys.stderr, flush=True)
 
 
 class Trial:
-    def __init__(self, plane: ControlPlane, client: Client, audit: Audit, nodes: int) -> None:
-        self._plane, self._client, self._audit, self._nodes = plane, client, audit, nodes
-        self._run = Run()
+    def __init__(self, plane: ControlPlane, client: Client, audit: Audit, nodes: int, run: Run) -> None:
+        self._plane, self._client, self._audit, self._nodes, self._run = plane, client, audit, nodes, run
 
-    async def measure(self) -> Run:
-        run = self._run
-        run.baseline = await controller_manager(self._plane, self._client)
+    async def measure(self) -> None:
+        """A step that fails leaves its figures out, and the others go on."""
+        if self._nodes == NODES:
+            await self._step("kube-controller-manager fills its caches", self._baseline)
         self._operator = Operator(self._plane, self._client)
         try:
-            run.start = await self._operator.first_pass(self._nodes)
-            await self._rest()
-            run.changes["label"] = await self._cost_of(self._relabel)
-            run.changes["readiness"] = await self._cost_of(self._flip_readiness)
-            await self._relist_with_finished_pods()
-            self._operator.process.stop()
-            self._operator = Operator(self._plane, self._client)
-            run.start_with_finished_pods = await self._operator.first_pass(self._nodes)
-            await self._add_nodes()
+            if not await self._step("the operator's first pass", self._first_pass):
+                return
+            await self._step("at rest", self._rest)
+            await self._step("one node's label changes", lambda: self._change("label", self._relabel))
+            await self._step("one node's readiness changes", lambda: self._change("readiness", self._flip_readiness))
+            if await self._step("a relist, with finished pods", self._relist_with_finished_pods):
+                await self._step("a second start", self._start_again)
+            if self._nodes == NODES:
+                await self._step(f"{NEW_NODES} nodes join", self._add_nodes)
         finally:
             self._operator.process.stop()
-        return run
 
-    async def _rest(self) -> None:
+    async def _step(self, title: str, work: Callable[[], Awaitable[object]]) -> bool:
+        say(f"{self._nodes} nodes: {title}")
+        try:
+            result = await asyncio.wait_for(work(), STEP_SECONDS)
+        except Exception as error:
+            log = self._plane.directory / "operator.log"
+            say(f"FAILED: {error!r}. The operator's log ends:\n{log.read_text()[-2000:]}")
+            return False
+        say(f"    {result}")
+        return True
+
+    async def _baseline(self) -> Cost:
+        self._run.baseline = await controller_manager(self._plane, self._client)
+        return self._run.baseline
+
+    async def _first_pass(self) -> Cost:
+        self._run.start = await self._operator.first_pass(self._nodes)
+        return self._run.start
+
+    async def _start_again(self) -> Cost:
+        self._operator.process.stop()
+        self._operator = Operator(self._plane, self._client)
+        self._run.start_with_finished_pods = await self._operator.first_pass(self._nodes)
+        return self._run.start_with_finished_pods
+
+    async def _rest(self) -> str:
         await asyncio.sleep(COUNT_DELAY_SECONDS + 1)
         self._audit.begin()
         before = cpu_seconds(self._operator.process)
         await asyncio.sleep(REST_SECONDS)
         self._run.cpu_at_rest = (cpu_seconds(self._operator.process) - before) / REST_SECONDS
-        self._run.writes_at_rest = len(self._audit.writes())
+        self._run.writes_at_rest = len(writes := self._audit.writes())
+        return f"{self._run.cpu_at_rest:.2%} of a core, writes: {writes}"
 
-    async def _cost_of(self, change: Callable[[int], Awaitable[None]]) -> tuple[float, float]:
+    async def _change(self, name: str, change: Callable[[int], Awaitable[None]]) -> str:
         """The median leaves out the timers that fire meanwhile."""
         self._audit.begin()
         spent = []
@@ -85,7 +126,8 @@ class Trial:
             await change(turn)
             await asyncio.sleep(0.3)
             spent.append(cpu_seconds(self._operator.process) - before)
-        return statistics.median(spent) * 1000, len(self._audit.writes()) / CHANGES
+        cost = self._run.changes[name] = statistics.median(spent) * 1000, len(self._audit.writes()) / CHANGES
+        return f"{cost[0]:.2f} ms of CPU and {cost[1]:g} writes each"
 
     async def _relabel(self, turn: int) -> None:
         changes = {"metadata": {"labels": {"example.com/turn": str(turn)}}}
@@ -99,7 +141,7 @@ class Trial:
         await self._client.request("PATCH", path, None, changes, "application/strategic-merge-patch+json")
         await self._operator.shows(self._nodes, self._nodes - (not ready))
 
-    async def _relist_with_finished_pods(self) -> None:
+    async def _relist_with_finished_pods(self) -> str:
         """While the API server is down every Node and GPUNode gets a new version, and the finished pods arrive."""
         changed, finished = await model_objects(self._client, Node.KIND, GPUNode.KIND), await self._finished_pods()
         reconciles = (await self._operator.progress()).reconciles
@@ -120,6 +162,7 @@ class Trial:
         await until(has_relisted, self._operator.process, 1)
         await self._operator.reconciled(reconciles + self._nodes - 1)
         self._run.peak_after_relist = peak_mebibytes(self._operator.process)
+        return f"a peak of {self._run.peak_after_relist:.1f} MiB"
 
     async def _finished_pods(self) -> list[Manifest]:
         """Half are users' GPU pods, and half are operands that the kubelet has turned away."""
@@ -136,7 +179,7 @@ class Trial:
         running = f"spec.nodeName={MODEL},status.phase=Running"
         return await raw_list(self._client, Pod.KIND, NAMESPACE, labelSelector=STACK, fieldSelector=running)
 
-    async def _add_nodes(self) -> None:
+    async def _add_nodes(self) -> str:
         """They come up together, as a cloud adds them. This plays the DaemonSet controller and their kubelets."""
         operands = await self._operands()
 
@@ -160,7 +203,12 @@ class Trial:
         await asyncio.gather(*map(add, range(self._nodes, self._nodes + NEW_NODES)))
         await self._operator.shows(self._nodes + NEW_NODES, self._nodes + NEW_NODES)
         await asyncio.sleep(COUNT_DELAY_SECONDS + 1)
-        self._run.writes_for_new_nodes = self._audit.writes()
+        writes = Counter(each.resource for each in self._audit.writes())
+        self._run.writes_for_a_new_node = writes.total() / NEW_NODES
+        self._run.own_writes_for_a_new_node = (
+            writes.total() - writes["gpustacks"] - writes["fleetpolicies"]
+        ) / NEW_NODES
+        return f"writes: {dict(writes)}"
 
 
 def _placed(pod: Manifest, name: str, node: str) -> Manifest:
@@ -169,21 +217,23 @@ def _placed(pod: Manifest, name: str, node: str) -> Manifest:
 
 
 def measure(nodes: int) -> Run:
-    async def run(plane: ControlPlane, audit: Audit) -> Run:
+    async def trial(plane: ControlPlane, audit: Audit) -> None:
         async with Client("bench", plane.kubeconfig) as client:
-            return await Trial(plane, client, audit, nodes).measure()
+            await Trial(plane, client, audit, nodes, run).measure()
 
-    with tempfile.TemporaryDirectory(prefix="gpufleet-scale-") as directory:
-        audit = Audit(Path(directory))
-        with fleet(Path(directory), nodes, audit.flags) as plane:
-            result = asyncio.run(run(plane, audit))
-    print(f"{nodes} nodes: operator {result.start}, baseline {result.baseline}", file=sys.stderr, flush=True)
-    return result
+    run = Run()
+    say(f"{nodes} nodes: filling the API server")
+    try:
+        with tempfile.TemporaryDirectory(prefix="gpufleet-scale-") as directory:
+            audit = Audit(Path(directory))
+            with fleet(Path(directory), nodes, audit.flags) as plane:
+                asyncio.run(trial(plane, audit))
+    except Exception:
+        say(f"FAILED: {traceback.format_exc()}")
+    return run
 
 
 def figures(small: Run, large: Run) -> list[Figure]:
-    writes = large.writes_for_new_nodes
-    shared = sum(each.resource in ("gpustacks", "fleetpolicies") for each in writes)
     return [
         Figure(
             "peak MiB with a relist, to the controller manager's",
@@ -195,9 +245,9 @@ def figures(small: Run, large: Run) -> list[Figure]:
         Figure(
             "CPU s to a first pass, to the controller manager's", large.start.cpu_seconds, large.baseline.cpu_seconds, 1
         ),
-        Figure("writes for a new node", len(writes) / NEW_NODES, 0, 2, absolute=True),
+        Figure("writes for a new node", large.writes_for_a_new_node, 0, 2, absolute=True),
         Figure(
-            "the same without the stack's and policy's status", (len(writes) - shared) / NEW_NODES, 0, 2, absolute=True
+            "the same without the stack's and policy's status", large.own_writes_for_a_new_node, 0, 2, absolute=True
         ),
         Figure("writes at rest, but for the Lease", large.writes_at_rest + small.writes_at_rest, 0, 0, absolute=True),
         Figure("CPU % at rest, to a tenth's", large.cpu_at_rest * 100, small.cpu_at_rest * 100, None),
@@ -222,4 +272,8 @@ def figures(small: Run, large: Run) -> list[Figure]:
 
 
 def main() -> None:
-    print_figures(figures(measure(NODES // 10), measure(NODES)))
+    every = figures(measure(NODES // 10), measure(NODES))
+    missing = [each.name for each in every if isnan(each.ours + each.baseline)]
+    print_figures([each for each in every if each.name not in missing])
+    if missing:
+        sys.exit(f"not measured: {'; '.join(missing)}")
