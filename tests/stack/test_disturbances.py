@@ -7,13 +7,14 @@ import pytest
 from gpufleet.api.core import Node, Pod
 from gpufleet.api.gpunode import GPUNode
 from gpufleet.api.meta import condition
-from gpufleet.api.names import ALLOCATOR_LABEL
+from gpufleet.api.names import ALLOCATOR_LABEL, Vendor
 from gpufleet.api.stack import labels
 from gpufleet.rollout.waves import NodeState
 from gpufleet.stack.decision import decide
 from gpufleet.stack.discovery import Cluster
 from gpufleet.stack.nodes import NodeKeeper
 from gpufleet.stack.observed import OperandPod
+from gpufleet.stack.report import report_on
 from gpufleet.stack.reports import Reports
 from gpufleet.stack.rollout import plan_rollout, replaced_failures
 from gpufleet.stack.state import StackState, World
@@ -107,6 +108,32 @@ def test_an_os_update_regroups_a_node_only_when_it_reboots(busy):
     assert busy.settle(spec())[OS] == "rocky9.4"
     busy.info["kernelVersion"] = "5.14.0-2"
     assert busy.settle(spec())[OS] == "rocky9.5"
+
+
+@pytest.mark.parametrize("wanted", [spec("570"), spec(allocator="dra")])
+def test_a_node_is_not_drained_while_its_os_is_unknown_as_no_driver_would_come(wanted):
+    machine = Machine()
+    machine.info["osImage"], machine.users = "Own OS", ["pod default/training"]
+    machine.settle(spec())
+    machine.settle(wanted)
+    told = report_on(machine.view(wanted))
+    assert (told.in_service, plan_rollout(wanted.spec.upgrade, {"n": told}, None, NOW).start) == (True, ())
+    assert "'Own OS' is not known" in told.problem.message
+    machine.info["osImage"] = "Rocky Linux 9.4"
+    machine.settle(wanted)
+    assert plan_rollout(wanted.spec.upgrade, {"n": report_on(machine.view(wanted))}, None, NOW).start == ("n",)
+
+
+@pytest.mark.parametrize("allocator", ["gpufleet", "dra"])
+def test_a_node_is_not_drained_for_a_module_where_kmm_is_absent(allocator):
+    machine, amd = Machine(), {"driver": {"version": "6.4", "image": "registry.example.com/amdgpu"}}
+    machine.info["osImage"], machine.users = "Ubuntu 22.04.4 LTS", ["pod default/training"]
+    for gpu in machine.gpu_node.status.gpus:
+        gpu.vendor = Vendor.AMD
+    machine.settle(stack(nvidia=None, amd={}))
+    machine.settle(wanted := stack(nvidia=None, amd=amd, allocator=allocator))
+    told = report_on(machine.view(wanted))
+    assert (told.state, told.problem.link) == (None, "Kernel Module Management")
 
 
 @pytest.mark.parametrize(("users", "allocator"), [([], "gpufleet"), (["pod default/training"], "vendor")])

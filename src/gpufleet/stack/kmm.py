@@ -118,7 +118,7 @@ def driver(site: Site, member: Member, wanted: Driver) -> Driver:
     `wanted.images` includes one that KMM builds: it does so for every node that the Module selects, moved or not.
     """
     if wanted.revision and kinds.MODULE.name not in site.kinds:
-        return Driver(wanted.label, member.node.metadata.labels.get(wanted.label, ""))
+        return Driver(wanted.label, member.node.metadata.labels.get(wanted.label, ""), loadable=False)
     return wanted
 
 

@@ -90,6 +90,8 @@ class Driver(NamedTuple):
     # What must be in a registry before a node is drained for it.
     images: tuple[str, ...] = ()
     pull_secrets: tuple[str, ...] = ()
+    # False if the spec asks for a driver that nothing could load on this node.
+    loadable: bool = True
 
 
 class Link(NamedTuple):

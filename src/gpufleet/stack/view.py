@@ -160,14 +160,24 @@ class NodeView:
     def revision(self) -> str:
         return self.node.metadata.labels.get(self.record.driver_label or self.driver.label, "")
 
+    @property
+    def stays(self) -> bool:
+        """It could not validate after a change, so its pods would be evicted for nothing."""
+        return self.record.in_service and not self.driver.loadable and not self._is_relabelled
+
+    @property
+    def _is_relabelled(self) -> bool:
+        return bool(self.revision) and self.record.driver_label not in ("", self.driver.label)
+
     @cached_property
     def target(self) -> Target:
+        if self.stays:
+            return Target(self.revision, self.allocator or self._wanted_allocator)
         return Target(self.driver.revision, self._wanted_allocator)
 
     @property
     def behind(self) -> bool:
-        relabelled = bool(self.revision) and self.record.driver_label not in ("", self.driver.label)
-        return relabelled or (self.revision, self.allocator) != (self.target.revision, self.target.allocator)
+        return self._is_relabelled or (self.revision, self.allocator) != (self.target.revision, self.target.allocator)
 
     @cached_property
     def new_fault(self) -> str:

@@ -35,7 +35,7 @@ def placement(site: Site, systems: Iterable[System]) -> Manifest:
 def driver(site: Site, member: Member) -> Driver:
     wanted, identity = common.settings(site).driver, _identity(site, member.system)
     if not (wanted and (steps := _recipe(site, member.system))):
-        return Driver(identity.wanted_label)
+        return Driver(identity.wanted_label, loadable=wanted is None)
     # The operator has no login to OpenShift's own registry.
     images = (identity.image_for(_image(site, wanted, steps), member.system.kernel),) if wanted.image else ()
     secrets = kmm.pull_secrets(site, wanted.image_pull_secret)

@@ -32,7 +32,7 @@ def manifests(site: Site, systems: Iterable[System]) -> list[Manifest]:
 def driver(site: Site, member: Member) -> Driver:
     module, identity = common.settings(site).kernel_module, kmm.Identity.of(site)
     if not (module and (mapping := _mapping_for(module, member.system.kernel))):
-        return Driver(identity.wanted_label)
+        return Driver(identity.wanted_label, loadable=module is None)
     images = (identity.image_for(mapping.container_image, member.system.kernel),)
     secrets = kmm.pull_secrets(site, module.image_pull_secret)
     return kmm.driver(site, member, Driver(identity.wanted_label, _revision(site, module), images, secrets))

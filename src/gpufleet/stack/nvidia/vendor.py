@@ -93,10 +93,11 @@ def _driver(setup: Setup, workload: str, system: System) -> Driver:
     if workload == "container" and wanted(setup.driver):
         images = driver.node_images(setup, system) if system.os_id else ()
         secrets = pull_secrets(site, setup.driver, setup.gds, setup.gdrcopy, setup.driver_manager)
-        return Driver(_LABEL, driver.revision(setup), images, secrets)
+        return Driver(_LABEL, driver.revision(setup), images, secrets, loadable=bool(system.os_id))
     if workload == "vm-vgpu" and setup.vgpu_manager.enabled:
         images = (vgpu_manager.image(setup, system),) if system.os_id else ()
-        return Driver(_LABEL, vgpu_manager.revision(setup), images, pull_secrets(site, setup.vgpu_manager))
+        secrets = pull_secrets(site, setup.vgpu_manager)
+        return Driver(_LABEL, vgpu_manager.revision(setup), images, secrets, loadable=bool(system.os_id))
     if workload == "vm-passthrough" and wanted(setup.vfio_manager):
         secrets = pull_secrets(site, setup.vfio_manager)
         return Driver(_LABEL, vfio_manager.revision(setup), (vfio_manager.image(setup),), secrets)
