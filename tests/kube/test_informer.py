@@ -41,6 +41,19 @@ async def test_it_pages_then_follows_changes_into_its_indexes(client, namespace,
     assert (sorted(by_team), by_team["b"], len(by_team["c"][0].data["big"])) == (["a", "c"], [], 900_000)
 
 
+async def test_a_relist_lets_go_of_changed_objects_page_by_page(client, namespace, config_map, monkeypatch):
+    monkeypatch.setattr(client_module, "PAGE_SIZE", 1)
+    made = [await client.create(ConfigMap, config_map(name)) for name in "abc"]
+    informer, seen = Informer(client, ConfigMap, namespace), []
+    await informer._list()
+    for each in made[::2]:
+        await client.patch(each, {"data": {"n": "1"}})
+    queries = spy_on_requests(client)
+    informer.subscribe(lambda _, new: seen.append((new.name, len(queries))))
+    await informer._list()
+    assert seen == [("a", 1), ("c", 3)]
+
+
 async def test_bookmarks_move_its_version_on(client, namespace):
     informer = Informer(client, ConfigMap, namespace, idle_seconds=15)
     await informer._list()

@@ -10,9 +10,12 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 
 from gpufleet.api.core import Pod
+from gpufleet.api.meta import condition
 from gpufleet.api.stack import labels
+from gpufleet.api.stack.resource import GPUStackStatus, RolloutStatus
 from gpufleet.kube import client as client_module
 from gpufleet.kube.client import path_of
+from gpufleet.kube.informer import Informer
 from gpufleet.rollout.waves import NodeState
 from gpufleet.stack.discovery import Cluster
 from gpufleet.stack.keeper import FINALIZER, StackKeeper
@@ -22,6 +25,7 @@ from gpufleet.stack.nodes import NodeKeeper
 from gpufleet.stack.report import report_on
 from gpufleet.stack.reports import Reports
 from gpufleet.stack.state import StackState, World
+from gpufleet.stack.status import patience
 from gpufleet.stack.vendor import Site
 from tests.holds import objects
 from tests.kube.test_informer import spy_on_requests
@@ -122,11 +126,33 @@ async def test_case_23_finished_operand_pods_are_not_cached_and_the_rest_share_w
     assert (first.metadata.labels is second.metadata.labels, first.spec.node_selector) == (True, {"switch": "true"})
 
 
-async def test_in_a_large_cluster_a_nodes_pods_come_from_a_cache_that_is_as_new_as_etcd(client, monkeypatch):
+def test_only_the_counts_of_a_large_stack_wait_to_be_written():
+    def status(nodes, validated, **more):
+        ready = condition("Ready", nodes == validated, "Reason", f"{validated} of {nodes}")
+        return GPUStackStatus(nodes=nodes, validated=validated, conditions=(ready,), **more)
+
+    assert patience(status(5000, 4990), status(5001, 4991)) == 10
+    assert patience(status(50, 40), status(51, 41)) == 0
+    assert patience(status(5000, 4999), status(5000, 5000)) == 0
+    assert patience(status(5000, 4990), status(5000, 4990, rollout=RolloutStatus(failed_nodes=("n",)))) == 0
+
+
+async def test_in_a_large_cluster_pods_come_from_a_cache_that_is_as_new_as_etcd(client, monkeypatch):
     monkeypatch.setattr(client_module, "MANY", 1)
+    monkeypatch.setattr(client_module, "PAGE_SIZE", 1)
     node, queries = unique("busy"), spy_on_requests(client)
-    await client.create(Pod, objects.pod(unique("elsewhere"), "other"))
-    user = await client.create(Pod, objects.pod(unique("user"), node))
-    assert await NodeKeeper(SimpleNamespace(client=client), None, None)._pods(node) == [user]
-    [asked] = [each for each in queries if "fieldSelector" in each]
-    assert int(asked["resourceVersion"]) >= int(user.metadata.resource_version)
+    users = [await client.create(Pod, objects.pod(f"{node}-{each}", node)) for each in "ab"]
+    cache = Informer(client, Pod, "default", fields=f"spec.nodeName={node}")
+    picked, _ = await asyncio.gather(NodeKeeper(SimpleNamespace(client=client), None, None)._pods(node), cache._list())
+    assert picked == cache.all() == users
+    versions = [int(each["resourceVersion"]) for each in queries if "fieldSelector" in each and "continue" not in each]
+    assert len(versions) == 2
+    assert min(versions) >= int(users[-1].metadata.resource_version)
+
+
+async def test_etcd_answers_where_the_cache_cannot_reach_the_version(client, monkeypatch):
+    monkeypatch.setattr(client_module, "MAX_THROTTLED_ATTEMPTS", 0)
+    pod = await client.create(Pod, objects.pod(node := unique("quiet"), node))
+    future = str(int(pod.metadata.resource_version) + 10**6)
+    pages = client.pages(Pod.KIND, "", {"fieldSelector": f"spec.nodeName={node}"}, not_older_than=future)
+    assert [len(page.items) async for page in pages] == [1]

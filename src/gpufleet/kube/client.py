@@ -43,6 +43,11 @@ class ListMetadata(Model):
     next_page: str = msgspec.field(default="", name="continue")
     remaining_item_count: int = 0
 
+    @property
+    def version_if_many(self) -> str:
+        """On an etcd before 3.4.31 or 3.5.13, a list with a selector and no version reads the whole kind."""
+        return self.resource_version if self.remaining_item_count >= MANY else ""
+
 
 class Page(Model):
     metadata: ListMetadata
@@ -169,7 +174,8 @@ class Client:
         content_type: str = "application/json",
     ) -> bytes:
         async with self.stream(method, path, query, body, content_type=content_type) as response:
-            return await response.read()
+            # `response.read` would keep the body for as long as the response lives.
+            return await response.content.read()
 
     async def get(self, cls: type[T], name: str, namespace: str = "") -> T | None:
         try:
@@ -179,14 +185,29 @@ class Client:
                 return None
             raise
 
-    async def pages(self, kind: Kind, namespace: str, query: Query, size: int = PAGE_SIZE) -> AsyncIterator[Page]:
-        query = {**query, "limit": str(min(size, PAGE_SIZE))}
+    async def pages(
+        self, kind: Kind, namespace: str, query: Query, size: int = PAGE_SIZE, not_older_than: str = ""
+    ) -> AsyncIterator[Page]:
+        """With a version the API server's cache answers, unless it cannot reach that version."""
+        path, query = path_of(kind, namespace), {**query, "limit": str(min(size, PAGE_SIZE))}
+        start = {"resourceVersion": not_older_than, "resourceVersionMatch": "NotOlderThan"} if not_older_than else {}
         while True:
-            page = msgspec.json.decode(await self.request("GET", path_of(kind, namespace), query), type=Page)
+            try:
+                page = msgspec.json.decode(await self.request("GET", path, query | start), type=Page)
+            except ApiError as error:
+                if "resourceVersion" not in start or error.status != HTTPStatus.GATEWAY_TIMEOUT:
+                    raise
+                start = {}
+                continue
             yield page
             if not page.metadata.next_page:
                 return
-            query["continue"] = page.metadata.next_page
+            start = {"continue": page.metadata.next_page}
+
+    async def latest(self, kind: Kind, namespace: str = "") -> ListMetadata:
+        """The version that etcd is at, and about how many such objects it has."""
+        answer = await self.request("GET", path_of(kind, namespace), {"limit": "1"})
+        return msgspec.json.decode(answer, type=Page).metadata
 
     async def each(self, cls: type[T], namespace: str = "", *, labels: str = "", fields: str = "") -> AsyncIterator[T]:
         """Lists objects, with one page in memory at a time."""
@@ -197,18 +218,11 @@ class Client:
     async def list(self, cls: type[T], namespace: str = "", *, labels: str = "", fields: str = "") -> list[T]:
         return [item async for item in self.each(cls, namespace, labels=labels, fields=fields)]
 
-    async def pick(self, cls: type[T], *, labels: str = "", fields: str = "") -> Sequence[T]:
-        """As current as `list`, for a few objects among very many, such as the pods of one node.
-
-        On an etcd before 3.4.31 or 3.5.13, a plain list reads the whole kind. Given a version, the cache may answer.
-        """
-        path = path_of(cls.KIND)
-        latest = msgspec.json.decode(await self.request("GET", path, {"limit": "1"}), type=Page).metadata
-        if latest.remaining_item_count < MANY:
-            return await self.list(cls, labels=labels, fields=fields)
-        version = {"resourceVersion": latest.resource_version, "resourceVersionMatch": "NotOlderThan"}
-        page = msgspec.json.decode(await self.request("GET", path, selectors(labels, fields) | version), type=Page)
-        return [msgspec.json.decode(item, type=cls) for item in page.items or ()]
+    async def pick(self, cls: type[T], namespace: str = "", *, labels: str = "", fields: str = "") -> Sequence[T]:
+        """As current as `list`, for a few objects among very many, such as the pods of one node."""
+        version = (await self.latest(cls.KIND, namespace)).version_if_many
+        pages = self.pages(cls.KIND, namespace, selectors(labels, fields), not_older_than=version)
+        return [msgspec.json.decode(item, type=cls) async for page in pages for item in page.items or ()]
 
     async def create(self, cls: type[T], manifest: Manifest, *, dry_run: bool = False) -> T:
         path = path_of(cls.KIND, manifest["metadata"].get("namespace", ""))

@@ -2,9 +2,7 @@
 
 from collections.abc import Callable
 
-import msgspec
-
-from gpufleet.kube.client import Client, Page, T, path_of
+from gpufleet.kube.client import Client, T
 from gpufleet.kube.informer import Informer, _WatchEvent
 
 
@@ -22,12 +20,15 @@ class Feed(Informer[T]):
         idle_seconds: float,
     ) -> None:
         super().__init__(client, cls, fields=fields, idle_seconds=idle_seconds)
+        # A list that is no older than this misses nothing that the feed will not bring. Empty: ask etcd.
+        self.floor = ""
         self._on_change = on_change
         self._on_gap = on_gap
 
     async def _list(self) -> None:
-        page = await self._client.request("GET", path_of(self.kind), {"limit": "1"})
-        self._advance(msgspec.json.decode(page, type=Page).metadata.resource_version)
+        latest = await self._client.latest(self.kind)
+        self.floor = latest.version_if_many
+        self._advance(latest.resource_version)
         self._on_gap()
         self.synced.set()
 
@@ -35,5 +36,6 @@ class Feed(Informer[T]):
         if event.type in ("ERROR", "BOOKMARK"):
             super()._handle(event)
         elif item := self._decode(event.object):
+            self.floor = item.metadata.resource_version
             self._on_change(item, event.type == "DELETED")
             self._advance(item.metadata.resource_version)

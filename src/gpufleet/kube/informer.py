@@ -12,6 +12,7 @@ import msgspec
 import structlog
 from prometheus_client import Gauge
 
+from gpufleet.api.core import Pod
 from gpufleet.api.errors import FleetError
 from gpufleet.api.meta import Object
 from gpufleet.kube.backoff import backoff_seconds
@@ -21,7 +22,7 @@ from gpufleet.kube.client import ApiError, Client, T, path_of, selectors
 IDLE_SECONDS = 90.0
 DEAD_AFTER_IDLE_PERIODS = 3
 CATCH_UP_SECONDS = 10.0
-# A Node is some 30 kB, and up to three pages' worth of them are in memory while a list is read.
+# A Node is some 30 kB, and a page of them is in memory twice while it is read.
 LIST_PAGE_SIZE = 200
 
 _log = structlog.get_logger()
@@ -153,19 +154,26 @@ class Informer(Generic[T]):
             await asyncio.sleep(backoff_seconds(failures + 1, ceiling=10))
 
     async def _list(self) -> None:
-        listed: dict[str, T] = {}
-        async for page in self._client.pages(self.kind, self._namespace, self._query, LIST_PAGE_SIZE):
+        among_pods = self.kind == Pod.KIND and self._query
+        version = (await self._client.latest(self.kind, self._namespace)).version_if_many if among_pods else ""
+        gone, added = set(self._objects), {}
+        async for page in self._client.pages(self.kind, self._namespace, self._query, LIST_PAGE_SIZE, version):
             for item in filter(None, map(self._decode, page.items or ())):
                 old = self._objects.get(key := item.key)
+                gone.discard(key)
                 if old and old.metadata == item.metadata:
-                    # Keeping the cached twin stops a relist from doubling the memory.
-                    item = old
+                    continue
+                self._shrink(item)
+                if old:
+                    # At once, or a relist would double the memory.
+                    self._store(key, item)
                 else:
-                    self._shrink(item)
-                listed[key] = item
-        for key in self._objects.keys() - listed.keys():
+                    added[key] = item
+            # They keep the whole answer in memory while the next is read.
+            page.items = None
+        for key in gone:
             self._store(key, None)
-        for key, item in listed.items():
+        for key, item in added.items():
             self._store(key, item)
         self._advance(page.metadata.resource_version)
         self.synced.set()

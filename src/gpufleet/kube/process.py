@@ -1,6 +1,7 @@
 """What every long-running process has: probes, metrics, watches and a clean stop."""
 
 import asyncio
+import gc
 import signal
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import dataclass
@@ -69,11 +70,12 @@ class Process:
 
     def feed(
         self, cls: type[T], on_change: Callable[[T, bool], None], on_gap: Callable[[], None], *, fields: str = ""
-    ) -> None:
+    ) -> Feed[T]:
         """A watch with no cache."""
         feed = Feed(self.client, cls, on_change, on_gap, fields=fields, idle_seconds=self._watch_idle_seconds)
         self._informers.append(feed)
         self.spawn(feed.run())
+        return feed
 
     async def synced(self) -> None:
         for informer in self._informers:
@@ -85,6 +87,9 @@ class Process:
 
 def run_process(name: str, options: ProcessOptions, main: Callable[[Process], Awaitable[None]]) -> None:
     """Runs `main` and whatever it spawns until SIGTERM or SIGINT."""
+    # Caches are large and hold no cycles. At the default of 700 the collector goes over them again and again.
+    gc.freeze()
+    gc.set_threshold(10_000)
     configure_logs(options.log_level)
     configure_traces(name)
     try:

@@ -25,8 +25,10 @@ from gpufleet.stack.pods import revision_of
 OWNER = PREFIX + "owner"
 RESTARTED_AT = "kubectl.kubernetes.io/restartedAt"
 SYNC_SECONDS = 30
+# A dry run cannot judge them. It does not replace an object, nor store the role of a binding.
+UNTRIED = ("RuntimeClass", "ResourceClaimTemplate", "RoleBinding", "ClusterRoleBinding")
 # Some of their fields cannot change, and nothing that runs depends on the very object.
-_REPLACEABLE = ("RuntimeClass", "ResourceClaimTemplate", "RoleBinding", "ClusterRoleBinding", "Service")
+_REPLACEABLE = (*UNTRIED, "Service")
 
 Key = tuple[str, str]
 _log = structlog.get_logger()
@@ -106,8 +108,7 @@ class Inventory:
         for manifest in objects:
             kind, key = kinds.BY_NAME[manifest["kind"]], key_of(manifest)
             manifest = _owned_by(stack, manifest)
-            # A binding is judged by its role, which a dry run does not store.
-            if kind.name in _REPLACEABLE[:-1] or self._applied.get(key, ("",))[0] == revision_of(manifest):
+            if kind.name in UNTRIED or self._applied.get(key, ("",))[0] == revision_of(manifest):
                 continue
             found = self._caches[kind].get(key[1])
             if found and not is_its(stack, found):

@@ -29,7 +29,7 @@ from gpufleet.stack.report import census_of, report_on
 from gpufleet.stack.reports import Reports
 from gpufleet.stack.rollout import Plan, plan_rollout, replaced_failures
 from gpufleet.stack.state import StackState, World
-from gpufleet.stack.status import stack_status
+from gpufleet.stack.status import patience, stack_status
 from gpufleet.stack.step import Gate
 from gpufleet.stack.vendor import Census, Site
 
@@ -72,8 +72,8 @@ class StackKeeper:
         state.note_proven()
         self._set_gate(state, plan.gate)
         await self._start(stack, state, plan)
-        await self._report(stack, state, applied, plan)
-        return RETRY_SECONDS if again or plan.reason == "ImageNotFound" else None
+        due_in = await self._report(stack, state, applied, plan)
+        return due_in or (RETRY_SECONDS if again or plan.reason == "ImageNotFound" else None)
 
     def _is_latest(self, stack: GPUStack) -> bool:
         latest = self._world.stacks.get(stack.name)
@@ -225,7 +225,8 @@ class StackKeeper:
         await self._report(stack, state, deleting, Plan(Gate.WAIT, "Deleting"))
         return RETRY_SECONDS
 
-    async def _report(self, stack: GPUStack, state: StackState, applied: Condition, plan: Plan) -> None:
+    async def _report(self, stack: GPUStack, state: StackState, applied: Condition, plan: Plan) -> float:
+        """Returns the seconds for which it has put the write off."""
         unsettled = [each.name for each in self._inventory.daemon_sets(stack) if not each.settled]
         status = stack_status(
             stack,
@@ -239,7 +240,13 @@ class StackKeeper:
         )
         if is_true(status.conditions, "Ready"):
             self._metrics.last_success = time.time()
+        if status == stack.status:
+            return 0
+        if (due_in := state.reported_at + patience(stack.status, status) - time.monotonic()) > 0:
+            return due_in
         await write_status(self._world, stack, status)
+        state.reported_at = time.monotonic()
+        return 0
 
 
 async def write_status(world: World, stack: GPUStack, status: GPUStackStatus) -> None:

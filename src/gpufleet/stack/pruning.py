@@ -55,6 +55,6 @@ def still_needed(
 async def delete_test_pods(world: World, stack: GPUStack) -> None:
     """They have no owner. Those on the nodes of another stack are that one's."""
     selector = f"app in ({','.join(TEST_POD_APPS)})"
-    for pod in await world.client.list(Pod, world.namespace, labels=selector) if stack.spec.nvidia is not None else ():
+    for pod in await world.client.pick(Pod, world.namespace, labels=selector) if stack.spec.nvidia is not None else ():
         if not any(pod.spec.node_name in each.reports for name, each in world.states.items() if name != stack.name):
             await world.client.delete(pod)

@@ -34,6 +34,8 @@ class StackState:
     namespace_labels: dict[str, str] | None = None
     # A spec that was refused, why, and when by the monotonic clock.
     refusal: tuple[Site, str, float] | None = None
+    # When its status was last written, by the monotonic clock.
+    reported_at: float = 0
     # For a revision that nodes are to have, one that works on a node that is still waiting for it.
     proven: dict[str, str] = field(default_factory=dict)
 

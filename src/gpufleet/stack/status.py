@@ -15,6 +15,8 @@ from gpufleet.stack.rollout import Plan, replaced_failures, states_of
 
 MAX_PROBLEMS = 50
 MAX_MESSAGE = 1024
+MAX_PATIENCE_SECONDS = 10
+NODES_FOR_A_SECOND = 100
 
 
 def stack_status(
@@ -63,6 +65,16 @@ def stack_status(
     conditions = [condition(c.type, c.status == "True", c.reason, c.message[:MAX_MESSAGE]) for c in (ready, applied)]
     status.conditions = stamp_conditions([*conditions, progressing], stack.status.conditions, now)
     return status
+
+
+def patience(old: GPUStackStatus, new: GPUStackStatus) -> float:
+    """The least time between the two. In a large fleet counts and messages change all the time, and may wait."""
+
+    def gist(status: GPUStackStatus) -> object:
+        verdicts = [(each.type, each.status, each.reason) for each in status.conditions]
+        return status.observed_generation, verdicts, status.rollout
+
+    return min(new.nodes // NODES_FOR_A_SECOND, MAX_PATIENCE_SECONDS) if gist(old) == gist(new) else 0
 
 
 def _why_not_ready(

@@ -63,8 +63,7 @@ class Occupancy:
         self._large_namespaces: set[str] = set()
         # The last claims that the feed has shown to be reserved, packed.
         self._reserved: dict[str, bytes] = {}
-        self._last_pod_version = ""
-        process.feed(Pod, self._pod_changed, self._start_again, fields=f"spec.nodeName!=,{UNFINISHED}")
+        self._pods = process.feed(Pod, self._pod_changed, self._start_again, fields=f"spec.nodeName!=,{UNFINISHED}")
         process.feed(ResourceClaim, self._claim_changed, self._start_again)
 
     async def follow(self, node: str) -> Occupants:
@@ -94,10 +93,8 @@ class Occupancy:
         Without a version, an API server on an older etcd reads every pod of the cluster for each such list.
         """
         query = {"fieldSelector": f"spec.nodeName={node},{UNFINISHED}"}
-        if self._last_pod_version:
-            query |= {"resourceVersion": self._last_pod_version, "resourceVersionMatch": "NotOlderThan"}
-        page = msgspec.json.decode(await self._client.request("GET", path_of(Pod.KIND), query), type=Page)
-        return [msgspec.json.decode(item, type=Pod) for item in page.items or ()]
+        pages = self._client.pages(Pod.KIND, "", query, not_older_than=self._pods.floor)
+        return [msgspec.json.decode(item, type=Pod) async for page in pages for item in page.items or ()]
 
     def forget(self, node: str) -> None:
         if followed := self._followed.pop(node, None):
@@ -146,7 +143,6 @@ class Occupancy:
         return [msgspec.json.decode(item, type=ResourceClaim) for item in page.items or ()]
 
     def _pod_changed(self, pod: Pod, gone: bool) -> None:
-        self._last_pod_version = pod.metadata.resource_version
         if followed := self._followed.get(pod.spec.node_name):
             followed.pods.note(pod, gone)
             self._on_change(pod.spec.node_name)
@@ -165,7 +161,6 @@ class Occupancy:
             self._on_change(node)
 
     def _start_again(self) -> None:
-        self._last_pod_version = ""
         self._reserved.clear()
         for node in list(self._followed):
             self.forget(node)

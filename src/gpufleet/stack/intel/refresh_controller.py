@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import structlog
 
-from gpufleet.api.core import Pod
+from gpufleet.api.core import UNFINISHED, Pod, PodSpec, PodStatus
 from gpufleet.api.resource import ResourceClaim
 from gpufleet.kube.controller import Controller
 from gpufleet.kube.process import Process
@@ -14,6 +14,18 @@ from gpufleet.usage.fleet import Fleet
 from gpufleet.usage.users import claim_keys
 
 _log = structlog.get_logger()
+
+
+def _trim(pod: Pod) -> None:
+    """There is one on every node."""
+    metadata, spec, status = pod.metadata, pod.spec, pod.status
+    metadata.labels, metadata.owner_references = {refresh.MODE_LABEL: metadata.labels.get(refresh.MODE_LABEL, "")}, ()
+    pod.spec = PodSpec(spec.node_name, resource_claims=spec.resource_claims)
+    pod.status = PodStatus(
+        status.phase,
+        resource_claim_statuses=status.resource_claim_statuses,
+        extended_resource_claim_status=status.extended_resource_claim_status,
+    )
 
 
 class DeviceRefresh:
@@ -27,7 +39,7 @@ class DeviceRefresh:
         self._clock = clock
         self._restarts: dict[str, refresh.Restarts] = {}
         self._controller = Controller("xpu-refresh", self._reconcile)
-        self._pods = process.watch(Pod, namespace, labels=refresh.MODE_LABEL)
+        self._pods = process.watch(Pod, namespace, labels=refresh.MODE_LABEL, fields=UNFINISHED, shrink=_trim)
         self._pods_by_node = self._pods.index(lambda pod: [pod.spec.node_name])
         self._pods.subscribe(lambda *pods: self._wake(*(pod.spec.node_name for pod in pods if pod)))
         fleet.slices.subscribe(lambda *slices: self._wake(*(each.gpu_node for each in slices if each)))
