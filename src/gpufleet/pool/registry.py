@@ -23,7 +23,6 @@ T = TypeVar("T")
 
 RETRY_DELAYS = (0.5, 1, 2, 4)
 MAX_REPLY_BYTES = 64 << 20
-_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=10)
 
 
 class RegistryError(FleetError):
@@ -58,12 +57,19 @@ class Registry:
     """
 
     def __init__(
-        self, url: str, token: Path | str, ca_file: Path | None = None, *, delays: Sequence[float] = RETRY_DELAYS
+        self,
+        url: str,
+        token: Path | str,
+        ca_file: Path | None = None,
+        *,
+        delays: Sequence[float] = RETRY_DELAYS,
+        connect_seconds: float = 10,
     ) -> None:
         self.url = _checked(url)
         self._proxy = select_proxy(self.url, get_environ_proxies(self.url))
         self._token = token
         self._delays = delays
+        self._timeout = aiohttp.ClientTimeout(total=30, sock_connect=connect_seconds)
         self._zone_ids: dict[str, str] = {}
         try:
             self._tls = ssl.create_default_context(cafile=ca_file) if ca_file else None
@@ -72,7 +78,7 @@ class Registry:
             raise InputError(f"cannot use {ca_file} as the registry's CA: {why}") from None
 
     async def __aenter__(self) -> Self:
-        self._session = aiohttp.ClientSession(headers={"User-Agent": f"gpufleet/{__version__}"}, timeout=_TIMEOUT)
+        self._session = aiohttp.ClientSession(headers={"User-Agent": f"gpufleet/{__version__}"}, timeout=self._timeout)
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import socket
 import stat
 
 import certifi
@@ -14,7 +15,7 @@ from gpufleet.api.lease import LEASE_FINALIZER, server_label
 from gpufleet.api.pool import CLUSTER_ANNOTATION
 from gpufleet.api.resource import ResourceSlice
 from gpufleet.lab.pki import Authority
-from gpufleet.pool.driver import claims
+from gpufleet.pool.driver import claims, run
 from gpufleet.pool.driver.run import ClientSettings
 from gpufleet.pool.registry import RegistryError
 from tests.pool.driver.rig import GUEST
@@ -137,7 +138,7 @@ async def test_a_torn_file_is_made_again_and_never_costs_a_running_pod_its_sessi
     assert await gpus_reached_with(pool, secret)
 
 
-async def test_a_claim_that_is_allocated_anew_or_whose_lease_was_reaped_gets_a_new_client(pool, node):
+async def test_a_claim_that_is_allocated_anew_or_whose_lease_was_stripped_gets_a_new_client_and_ends_the_old(pool, node):
     claim = await pool.claim()
     await node.prepare(claim)
     await pool.set_status(claim, None, None)
@@ -145,21 +146,27 @@ async def test_a_claim_that_is_allocated_anew_or_whose_lease_was_reaped_gets_a_n
     await node.prepare(claim)
     assert len(await gpus_reached_with(pool, node.container(claim).secret)) == 2
     [lease] = await pool.leases()
-    await pool.hub.admin.revoke(key=lease.mint_key)
     await pool.client.delete(await pool.client.patch(lease, {"metadata": {"finalizers": []}}))
     await node.prepare(claim)
     assert len(await gpus_reached_with(pool, node.container(claim).secret)) == 2
     assert len(await pool.live_tokens()) == 1
 
 
-async def test_a_client_has_the_cluster_as_its_owner_and_ends_though_its_lease_was_stripped(pool, node):
+@pytest.mark.parametrize("deleted", [True, False])
+async def test_a_client_has_the_cluster_as_its_owner_and_ends_though_its_lease_was_stripped(pool, node, deleted):
     for each in await pool.client.list(ResourceSlice):
         await pool.client.patch(each, {"metadata": {"annotations": {CLUSTER_ANNOTATION: "this-cluster"}}})
     claim = await pool.claim()
     await node.prepare(claim)
     [lease], [client] = await pool.leases(), await pool.hub.live_clients(pool.zone)
     assert client.owner == "this-cluster"
-    await pool.client.delete(await pool.client.patch(lease, {"metadata": {"finalizers": []}}))
+    await pool.client.patch(lease, {"metadata": {"finalizers": []}})
+    if deleted:
+        await pool.client.delete(lease)
+    await pool.hub.stop()
+    with pytest.raises(FleetError, match="cannot reach the registry"):
+        await node.unprepare(claim)
+    await pool.hub.start()
     await node.unprepare(claim)
     assert await pool.leftovers() == []
 
@@ -232,6 +239,17 @@ async def test_an_unreachable_registry_leaves_nothing(pool, node):
     await pool.hub.stop()
     with pytest.raises(FleetError, match=f"cannot reach the registry at {pool.hub.url}"):
         await node.prepare(second)
+    assert await pool.leftovers() == []
+
+
+async def test_a_registry_that_never_lets_us_connect_is_named_and_leaves_nothing(pool, monkeypatch):
+    assert (len(run.RETRY_DELAYS) + 1) * run.CONNECT_SECONDS + 1.5 * sum(run.RETRY_DELAYS) < claims.ENROL_SECONDS
+    monkeypatch.setattr(run, "CONNECT_SECONDS", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"https://127.0.0.1:{silent.getsockname()[1]}"
+        node = await pool.node(registry=url)
+        with pytest.raises(FleetError, match=f"cannot reach the registry at {url}: Connection timeout"):
+            await node.prepare(await pool.claim())
     assert await pool.leftovers() == []
 
 

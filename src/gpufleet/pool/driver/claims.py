@@ -15,6 +15,7 @@ import structlog
 
 from gpufleet.api.errors import FleetError, InputError
 from gpufleet.api.health import Health
+from gpufleet.api.lease import GPULease
 from gpufleet.api.resource import ResourceClaim
 from gpufleet.dra.kubelet import kubelet_has
 from gpufleet.dra.server import Grant
@@ -88,12 +89,12 @@ class Claims:
         return self._locks.setdefault(uid, asyncio.Lock())
 
     async def _still_holds(self, record: Record, demand: Demand) -> bool:
-        """The registry is not asked, so that pods come back from a reboot while it is away."""
+        """While its lease lives the registry is not asked, so that pods come back from a reboot while it is away."""
         # A claim keeps its UID when it is allocated anew, and the operator revokes the leases of a node that was gone.
-        lease = await self._leases.find(record.uid)
-        if not (lease and is_live(lease) and (lease.metadata.uid, demand) == (record.lease_uid, record.demand)):
+        if not _backs(await self._leases.find(record.uid), record):
+            await self._leases.revoke_lost(record.lease_uid)
             return False
-        return await asyncio.to_thread(self._store.is_intact, record)
+        return demand == record.demand and await asyncio.to_thread(self._store.is_intact, record)
 
     async def _acquire(self, claim: ConfiguredClaim, demand: Demand) -> None:
         uid, transport = claim.metadata.uid, self._transport
@@ -136,12 +137,12 @@ class Claims:
             _log.warning("cannot undo a failed prepare yet", uid=uid, error=str(error))
 
     async def _release(self, uid: str, *, revoke: bool = True) -> None:
-        record = self._store.records.get(uid)
-        self._store.begin(uid)
-        if lease := await self._leases.find(uid):
-            await self._leases.close(lease, revoke=revoke)
-        elif record:
+        lease = await self._leases.find(uid)
+        if (record := self._store.records.get(uid)) and not _backs(lease, record):
             await self._leases.revoke_lost(record.lease_uid)
+        self._store.begin(uid)
+        if lease:
+            await self._leases.close(lease, revoke=revoke)
         self._store.remove(uid)
         self._to_undo.discard(uid)
 
@@ -167,6 +168,11 @@ async def _deadline(seconds: float, meaning: str) -> AsyncIterator[None]:
             yield
     except TimeoutError:
         raise FleetError(f"{meaning} after {seconds} s") from None
+
+
+def _backs(lease: GPULease | None, record: Record) -> bool:
+    """If not, the record is the last trace of its client, and stays until that is revoked."""
+    return bool(lease and is_live(lease) and lease.metadata.uid == record.lease_uid)
 
 
 def _changed_nothing(error: FleetError) -> bool:

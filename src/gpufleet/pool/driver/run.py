@@ -31,6 +31,8 @@ from gpufleet.pool.transports.lupine import Lupine
 from gpufleet.pool.transports.thunder import Thunder
 
 WARMING_SECONDS = 3600
+# All attempts to connect end within ENROL_SECONDS, so that a prepare can name the cause and knows that it sent nothing.
+RETRY_DELAYS, CONNECT_SECONDS = (0.5, 1, 2), 3
 
 _prepared = Gauge("gpufleet_pool_prepared_claims", "Claims on the pool that are prepared on this node.")
 
@@ -61,7 +63,9 @@ class PoolDriver:
     def __init__(self, options: DriverOptions) -> None:
         self.problem: Callable[[], str] = lambda: "starting"
         self._options = options
-        self._registry = Registry(options.registry, options.token_file, options.ca_file)
+        self._registry = Registry(
+            options.registry, options.token_file, options.ca_file, delays=RETRY_DELAYS, connect_seconds=CONNECT_SECONDS
+        )
 
     async def run(self, process: Process) -> None:
         options = self._options
