@@ -32,6 +32,7 @@ from gpufleet.node.pod_metric import PodMetric
 from gpufleet.node.report import Reporter
 from gpufleet.node.slices import SlicePublisher
 from gpufleet.node.survey import Survey
+from gpufleet.node.vendor_pods import vendor_use
 from gpufleet.node.verdict import Verdict
 from gpufleet.usage.serving import read_use
 
@@ -97,6 +98,7 @@ class Agent:
         self._publisher = SlicePublisher(client, slices, lambda: self._node, self._offered, reporter.wake)
         self._server = PluginServer(DRIVER, node.name, options.kubelet_dir, self._claims, reporter.wake)
         self._pool_use = partial(read_use, options.state_dir / "gate")
+        self._vendor_use = partial(vendor_use, host, options.kubelet_dir)
         self._handover: object = None
         self._keeper = HoldKeeper(
             host, holds, inventory, self._survey, checkpoint, self._pool_use, last.holds, reporter.wake
@@ -165,7 +167,7 @@ class Agent:
 
     def _notice_handover(self) -> None:
         """Nothing announces that the last client has left the GPUs, or the last claim a pooled one."""
-        handover = self._allocating(), self._pooled and set(self._checkpoint.claims)
+        handover = self._allocating(), self._pooled and (set(self._checkpoint.claims), self._vendor_use())
         if handover != self._handover:
             self._handover = handover
             self._wake_writers()
@@ -191,7 +193,8 @@ class Agent:
         inventory = self._inventory
         gpus = tuple(verdict.gpu for verdict in inventory.verdicts.values())
         if self._pooled:
-            gpus = allocator.for_pool(gpus, self._node, self._slices.all(), self._checkpoint.claims.values())
+            claims = self._checkpoint.claims.values()
+            gpus = allocator.for_pool(gpus, self._node, self._slices.all(), claims, self._vendor_use())
         _health.clear()
         for gpu in gpus:
             _health.labels(gpu.uuid, gpu.pci, gpu.vendor, gpu.health).set(1)

@@ -38,10 +38,10 @@ def allocating(
 
 
 def for_pool(
-    gpus: Iterable[GPU], node: Node, slices: Iterable[ResourceSlice], claims: Iterable[PreparedClaim]
+    gpus: Iterable[GPU], node: Node, slices: Iterable[ResourceSlice], claims: Iterable[PreparedClaim], vendor_use: str
 ) -> tuple[GPU, ...]:
     """Gives a reason to each GPU that is still in local use. The gate offers only those with none."""
-    rivals = _rivals(node, slices)
+    rivals = _rivals(node, slices) or vendor_use
     claimed = {device.pci for claim in claims for device in claim.devices if not device.admin_access}
     return tuple(
         replace(gpu, reason=gpu.reason or ("a pod on this node still has it" if gpu.pci in claimed else rivals))

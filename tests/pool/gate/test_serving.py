@@ -167,7 +167,12 @@ async def test_no_gpu_is_local_and_pooled_at_once_and_a_fenced_or_held_one_takes
     await label(node, "pool")
     assert "a pod on this node still has it" in await until_offered(hub, node, 1, 2, 3)
     await node.offers()
+    # A vendor's driver has gone, and the kubelet has yet to unprepare one of its claims.
+    vendors = node.directory / "dra_manager_state"
+    vendors.write_text('{"DriverState":{"gpu.nvidia.com":{}}}')
     await node.unprepare(claim)
+    assert "a claim of gpu.nvidia.com" in await until_offered(hub, node)
+    vendors.unlink()
     node.xid(3, 119)
     assert "xid 119" in await until_offered(hub, node, 0, 1, 2)
 
