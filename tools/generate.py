@@ -6,6 +6,7 @@ from pathlib import Path
 import yaml
 
 from gpufleet.api.kinds import KINDS
+from tools.commands import commands_page
 from tools.crds import crd
 from tools.reference import reference_page
 
@@ -21,6 +22,7 @@ def generated_files() -> dict[Path, str]:
         CRDS / f"{each['metadata']['name']}.yaml": header + yaml.safe_dump(each, sort_keys=False, width=120)
         for each in crds
     }
+    files[REFERENCE / "commands.md"] = commands_page()
     return files | {REFERENCE / f"{each['spec']['names']['singular']}.md": reference_page(each) for each in crds}
 
 
