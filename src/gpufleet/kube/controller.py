@@ -43,12 +43,13 @@ class Controller:
     async def _work(self) -> None:
         worker = asyncio.current_task()
         assert worker
+        duration = _duration.labels(self._name)
         # An error in a reconcile's clean-up replaces the CancelledError, and must not keep the worker alive.
         while not worker.cancelling():
             key = await self.queue.take()
             try:
                 with (
-                    _duration.labels(self._name).time(),
+                    duration.time(),
                     tracer.start_as_current_span(self._name, attributes={"key": key}),
                 ):
                     again_in = await self._reconcile(key)

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from gpufleet.api.stack.labels import driver_label
+from gpufleet.api.stack.labels import STARTUP_TAINT, driver_label
 from gpufleet.stack import links, move
 from gpufleet.stack.labelling import Marks, claimants_patch, leaving_patch, member_patch
 from gpufleet.stack.links import Problem
@@ -29,8 +29,9 @@ def decide(view: NodeView, given: Circumstances) -> Step:
         marks, step = _advance(view, marks, given)
     if step.question:
         return step
-    if view.place.standing is Standing.MEMBER and not view.holds and not links.first_problem(view):
-        lift = view.site.stack.spec.startup_taint and given.others_validated
+    lift = view.site.stack.spec.startup_taint and given.others_validated
+    to_open = not marks.record.in_service or (lift and any(each.key == STARTUP_TAINT for each in view.node.spec.taints))
+    if to_open and view.place.standing is Standing.MEMBER and not view.holds and not links.first_problem(view):
         marks = marks._replace(record=replace(marks.record, in_service=True), lift_taint=lift)
     step.patch = member_patch(view, marks)
     step.scrub = links.left_behind(view)

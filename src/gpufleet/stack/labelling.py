@@ -14,6 +14,7 @@ from gpufleet.api.stack.resource import StackAllocator
 from gpufleet.stack.catalogue import vendor_stack
 from gpufleet.stack.detection import RELEASE_ANNOTATION
 from gpufleet.stack.membership import selector_digest
+from gpufleet.stack.names import keys_under
 from gpufleet.stack.record import Record, annotation, record_of
 from gpufleet.stack.system import FACETS
 from gpufleet.stack.view import NodeView
@@ -96,7 +97,7 @@ def _switches(view: NodeView) -> set[str]:
     own = (names.MONITOR_SWITCH, names.OPERAND_SWITCH)
     present = view.node.metadata.labels
     added = {key for key in view.record.added if key.startswith(own) and key in present}
-    return added | {key for key in present if key.startswith(prefixes)}
+    return added.union(keys_under(present, *prefixes))
 
 
 def _other_vendors(view: NodeView) -> list[Vendor]:

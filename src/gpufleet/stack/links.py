@@ -84,14 +84,13 @@ def _first_broken(view: NodeView, links: Iterable[Link]) -> Problem | None:
 
 
 def _why_broken(view: NodeView, link: Link) -> str:
-    if link.operand:
+    if link.operand and link.operand not in view.ready_operands:
         pods = [pod for pod in view.pods if pod.metadata.labels.operand == link.operand]
-        if not any(pod.ready and pod.allocator in ("", view.allocator) for pod in pods):
-            return f"pod {pods[0].name} {pods[0].trouble}" if pods else _why_no_pod(view, link)
+        return f"pod {pods[0].name} {pods[0].trouble}" if pods else _why_no_pod(view, link)
     if link.label and view.node.metadata.labels.get(link.label[0]) != link.label[1]:
         return f"the node lacks the label {'='.join(link.label)}"
-    offered = (name for name, count in view.node.status.allocatable.items() if count != "0")
-    if link.resources and not any(name.startswith(link.resources) for name in offered):
+    amounts = view.node.status.allocatable
+    if link.resources and all(amounts[name] == "0" for name in amounts if name.startswith(link.resources)):
         return f"the node offers no {' or '.join(link.resources)}"
     if link.dra_driver and not any(each.spec.driver == link.dra_driver for each in view.all_slices):
         return f"{link.dra_driver} has no ResourceSlice for the node"

@@ -1,6 +1,7 @@
 """Names and label values that are valid and distinct, whatever they are made from."""
 
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 
 from gpufleet.api.names import digest
@@ -19,9 +20,18 @@ def object_name(*parts: str, limit: int = LIMIT) -> str:
     return f"{stem[: limit - 11].rstrip('-') or 'x'}-{digest(*parts)}"
 
 
-@lru_cache(1024)
 def label_value(text: str) -> str:
     if len(text) <= LIMIT and re.fullmatch(r"([A-Za-z0-9]([-_.A-Za-z0-9]*[A-Za-z0-9])?)?", text):
         return text
     stem = re.sub(r"[^-_.A-Za-z0-9]", "_", text)[: LIMIT - 11].strip("-_.")
     return f"{stem or 'x'}-{digest(text)}"
+
+
+def keys_under(labels: Iterable[str], *prefixes: str) -> tuple[str, ...]:
+    """A node has over a hundred labels, and most nodes have the same keys."""
+    return _keys_under(tuple(labels), prefixes)
+
+
+@lru_cache(256)
+def _keys_under(keys: tuple[str, ...], prefixes: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(key for key in keys if key.startswith(prefixes))

@@ -101,8 +101,10 @@ class OperandPod(Object, kw_only=True):
     @property
     def allocator(self) -> str:
         """The allocator for which alone it runs, if any."""
-        selector = self.spec.node_selector
-        return next((selector[key] for key in _ALLOCATOR_LABELS if key in selector), "")
+        for key in _ALLOCATOR_LABELS:
+            if key in self.spec.node_selector:
+                return self.spec.node_selector[key]
+        return ""
 
     @property
     def trouble(self) -> str:

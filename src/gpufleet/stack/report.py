@@ -9,6 +9,7 @@ from gpufleet.rollout.waves import NodeState
 from gpufleet.stack.catalogue import vendor_stack
 from gpufleet.stack.links import Problem, first_problem
 from gpufleet.stack.membership import Standing
+from gpufleet.stack.names import keys_under
 from gpufleet.stack.record import Outcome
 from gpufleet.stack.system import System
 from gpufleet.stack.vendor import Census, Driver, Site
@@ -73,7 +74,7 @@ def report_on(view: NodeView, waiting: Problem | None = None) -> Report:
         new_fault=view.new_fault if move and move.target == view.target else "",
         validated=not problem and not (move and move.outcome is not Outcome.DONE),
         problem=refusal or waiting or problem,
-        has_nfd_labels=any(key.startswith("feature.node.kubernetes.io/") for key in view.node.metadata.labels),
+        has_nfd_labels=bool(keys_under(view.node.metadata.labels, "feature.node.kubernetes.io/")),
     )
 
 

@@ -1,6 +1,7 @@
 """What a node runs, as far as operands differ by it."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from gpufleet.api.stack.labels import PREFIX
@@ -31,7 +32,12 @@ class System(NamedTuple):
 
     def labels(self, *facets: Facet) -> dict[str, str]:
         """Selects the nodes that agree in these facets. Every node of a stack has all five labels."""
-        return {PREFIX + facet: label_value(getattr(self, facet)) for facet in facets}
+        return dict(_labels(self, facets))
+
+
+@lru_cache(1024)
+def _labels(system: System, facets: tuple[Facet, ...]) -> dict[str, str]:
+    return {PREFIX + facet: label_value(getattr(system, facet)) for facet in facets}
 
 
 def group(systems: Iterable[System], *facets: Facet) -> list[System]:

@@ -44,6 +44,12 @@ class NodeView:
         return [pod for pod in self.all_pods if pod.metadata.labels.stack == self.site.stack.name]
 
     @cached_property
+    def ready_operands(self) -> set[str]:
+        """Without those that run for another allocator."""
+        serving = ("", self.allocator)
+        return {pod.metadata.labels.operand for pod in self.pods if pod.ready and pod.allocator in serving}
+
+    @cached_property
     def vendor(self) -> Vendor:
         return self.site.stack.vendor
 
@@ -90,7 +96,8 @@ class NodeView:
 
     def resources(self, amounts: dict[str, str]) -> dict[str, str]:
         """Those that the vendor's device plugin offers, or has left behind."""
-        return {name: count for name, count in amounts.items() if is_gpu_resource(name) and f"{self.vendor}." in name}
+        domain = f"{self.vendor}."
+        return {name: count for name, count in amounts.items() if domain in name and is_gpu_resource(name)}
 
     @property
     def plugin_offers(self) -> bool:
@@ -156,7 +163,7 @@ class NodeView:
     def runs_containers(self) -> bool:
         return vendor_stack(self.vendor).runs_containers(self.site, self.member)
 
-    @property
+    @cached_property
     def revision(self) -> str:
         return self.node.metadata.labels.get(self.record.driver_label or self.driver.label, "")
 
@@ -175,7 +182,7 @@ class NodeView:
             return Target(self.revision, self.allocator or self._wanted_allocator)
         return Target(self.driver.revision, self._wanted_allocator)
 
-    @property
+    @cached_property
     def behind(self) -> bool:
         return self._is_relabelled or (self.revision, self.allocator) != (self.target.revision, self.target.allocator)
 

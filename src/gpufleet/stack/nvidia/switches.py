@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from gpufleet.api.stack.labels import RUNNING
 from gpufleet.api.stack.resource import StackAllocator
+from gpufleet.stack.names import keys_under
 from gpufleet.stack.nvidia.setup import Setup, wanted
 
 SWITCH = "nvidia.com/gpu.deploy."
@@ -64,13 +65,13 @@ def can_partition(labels: Mapping[str, str]) -> bool:
 
 def _is_partitioned(labels: Mapping[str, str]) -> bool:
     product = labels.get("nvidia.com/gpu.product", "")
-    return "-MIG-" in product or any(key.startswith("nvidia.com/mig-") for key in labels)
+    return "-MIG-" in product or bool(keys_under(labels, "nvidia.com/mig-"))
 
 
 def node_labels(setup: Setup, labels: Mapping[str, str], kind: str, allocator: StackAllocator) -> dict[str, str]:
     """For this kind of workload, with the values that the node has, where they are not empty."""
     # The driver manager writes every switch that it knows, and those that were absent as empty.
-    result = {key: value for key, value in labels.items() if value and key.startswith(SWITCH) and key not in _OURS}
+    result = {key: labels[key] for key in keys_under(labels, SWITCH) if labels[key] and key not in _OURS}
     result[_PRESENT] = "true"
     if labels.get(SWITCH + "operands") == "false":
         return result
