@@ -25,7 +25,7 @@ from gpufleet.stack.pods import revision_of
 OWNER = PREFIX + "owner"
 RESTARTED_AT = "kubectl.kubernetes.io/restartedAt"
 SYNC_SECONDS = 30
-# A dry run cannot judge them. It does not replace an object, nor store the role of a binding.
+# A binding is judged by its role and a claim by its namespace's labels, and a dry run stores neither.
 UNTRIED = ("RuntimeClass", "ResourceClaimTemplate", "RoleBinding", "ClusterRoleBinding")
 # Some of their fields cannot change, and nothing that runs depends on the very object.
 _REPLACEABLE = (*UNTRIED, "Service")

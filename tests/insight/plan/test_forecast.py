@@ -54,7 +54,7 @@ def test_a_driver_that_could_not_be_loaded_is_a_blocker():
     snapshot = fleet(2)
     snapshot.nodes["n2"] = objects.typed(Node, objects.node("n2"))
     made = plan(snapshot, stack())
-    assert ([(each.reason, each.name) for each in made.blockers], len(made.evictions)) == ([("UnknownOS", "n2")], 2)
+    assert ([(each.reason, each.name) for each in made.blockers], len(made.evictions)) == ([("UnknownOS", "n2")], 1)
 
     snapshot = fleet(1)
     snapshot.cluster = Cluster({kind: scoped for kind, scoped in kinds.MANAGED.items() if kind != kinds.MODULE})

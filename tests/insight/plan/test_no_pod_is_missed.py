@@ -96,7 +96,7 @@ async def plan_that_awaits_jobs(snapshot):
     edit = Edit(None, put(snapshot, stack(waitForJobs={"podSelector": "a=b"})), ObjectChange(Action.CREATE, "", ""))
     works, (work,) = find_work(snapshot, [edit], "file")
     work.manifests.clear()
-    await inquire(Sources(SimpleNamespace(list=jobs)), snapshot, work, "file")
+    await inquire(Sources(SimpleNamespace(pick=jobs)), snapshot, work, "file")
     return conclude(snapshot, [edit], works, [work])
 
 

@@ -15,12 +15,8 @@ from gpufleet.insight.plan.work import Work
 from gpufleet.insight.sources import Gap, Sources
 from gpufleet.kube.client import ApiError, Client
 from gpufleet.stack import kinds
-from gpufleet.stack.inventory import owner_of
+from gpufleet.stack.inventory import UNTRIED, owner_of
 from gpufleet.stack.observed import type_of
-
-# The operator tries none of these first. A binding is judged by its role and a claim by its namespace's labels, and
-# a dry run stores neither.
-_UNTRIED = ("RuntimeClass", "ResourceClaimTemplate", "RoleBinding", "ClusterRoleBinding")
 
 
 async def inquire(sources: Sources, snapshot: Snapshot, work: Work, source: str) -> None:
@@ -62,7 +58,7 @@ async def _try_objects(sources: Sources, work: Work) -> str:
 
 async def _refusal(client: Client, manifest: Manifest) -> str:
     """An object is validated before its name is found to be taken, so this serves for changes too."""
-    if manifest["kind"] in _UNTRIED:
+    if manifest["kind"] in UNTRIED:
         return ""
     try:
         await client.create(type_of(kinds.BY_NAME[manifest["kind"]]), manifest, dry_run=True)
@@ -80,7 +76,7 @@ async def _find_jobs(sources: Sources, snapshot: Snapshot, work: Work, stack: GP
 
     async def selected() -> list[Pod] | str:
         try:
-            return await sources.client.list(Pod, labels=jobs.pod_selector, fields=UNFINISHED)
+            return list(await sources.client.pick(Pod, labels=jobs.pod_selector, fields=UNFINISHED))
         except ApiError as error:
             if error.status == HTTPStatus.BAD_REQUEST:
                 return f"spec.upgrade.waitForJobs.podSelector: {error}"
