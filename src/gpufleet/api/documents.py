@@ -79,7 +79,7 @@ def _as_kubectl_sends(number: str) -> float | int:
 
 _NUMBER = r"[-+]?(0[oO][0-7]+|0X[0-9a-fA-F]+|(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?)$"
 for _tag, _pattern, _first in (("bool", "[yYnN]$", "yYnN"), ("float", _NUMBER, "-+.0123456789")):
-    _KubectlLoader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(_pattern), list(_first))  # type: ignore[no-untyped-call]
+    _KubectlLoader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(_pattern), list(_first))
 for _tag in ("int", "float"):
     _KubectlLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", _KubectlLoader.number)
 

@@ -124,7 +124,7 @@ async def _own_names(sources: Sources) -> set[str] | None:
 def remote_sources(clusters: Sequence["Cluster"], own_names: Collection[str] | None) -> list[Source]:
     found = []
     for cluster in clusters:
-        note = "" if cluster.state == "Ready" else cluster.state
+        note: str = "" if cluster.state == "Ready" else cluster.state
         if own_names is None:
             note = "not in the total, as it may be this cluster"
         elif cluster.name in own_names:
