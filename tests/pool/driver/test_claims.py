@@ -33,6 +33,7 @@ async def test_a_claim_gets_a_lease_a_client_and_files_and_gives_all_back(pool, 
         ("gpu", "h100-0", "h100"),
         ("gpu", "h100-1", "h100"),
     ]
+    assert len({each.cdi_ids[0] for each in grants}) == 2
     assert (lease.spec.node, lease.spec.gpu_count, lease.spec.guest_secret) == (node.name, 2, True)
     assert ([lease.spec.token_id], lease.spec.client_id) == (await pool.live_tokens(), client.client_id)
     assert (lease.metadata.labels, lease.metadata.finalizers) == ({server_label("server"): "true"}, (LEASE_FINALIZER,))
@@ -138,7 +139,9 @@ async def test_a_torn_file_is_made_again_and_never_costs_a_running_pod_its_sessi
     assert await gpus_reached_with(pool, secret)
 
 
-async def test_a_claim_that_is_allocated_anew_or_whose_lease_was_stripped_gets_a_new_client_and_ends_the_old(pool, node):
+async def test_a_claim_that_is_allocated_anew_or_whose_lease_was_stripped_gets_a_new_client_and_ends_the_old(
+    pool, node
+):
     claim = await pool.claim()
     await node.prepare(claim)
     await pool.set_status(claim, None, None)

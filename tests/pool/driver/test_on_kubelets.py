@@ -8,12 +8,15 @@ import shlex
 import pytest
 import yaml
 
+from gpufleet.api.lease import LEASE_FINALIZER, lease_name
 from gpufleet.api.pool import POOL_DRIVER, guest_secret_name
 from gpufleet.lab.api_reader import is_ready
 from gpufleet.lab.images.layers import busybox_layers, layer_of_files
 from gpufleet.lab.images.registry import Registry
 from gpufleet.lab.options import LabOptions
+from gpufleet.lab.real.network import HUB_ADDRESS
 from gpufleet.pool.driver.store import GUARD
+from gpufleet.pool.registry import Registry as PoolRegistry
 from tests.pool.driver.rig import GUEST
 from tests.support import ROOT, eventually, gpufleet, kubectl, running_lab
 
@@ -51,18 +54,16 @@ class Cluster:
     def start(self, name, counts=(1,), parameters=None, **changes):
         """The example's pod, with a claim for each count. `changes` are to its container."""
         names = [f"{name}-{index}" for index in range(len(counts))]
-        config = [{"opaque": {"driver": POOL_DRIVER, "parameters": parameters}}] if parameters else []
-        claims = [
-            {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", "metadata": {"name": each}}
-            | {"spec": {"devices": {"requests": [_request(count)], "config": config}}}
-            for each, count in zip(names, counts, strict=True)
-        ]
+        claims = [_claim(each, count, parameters) for each, count in zip(names, counts, strict=True)]
+        self.create(*claims, self.pod(name, names, **changes))
+
+    def pod(self, name, names, **changes):
         uses = {"resources": {"claims": [{"name": each} for each in names]}}
         spec = POD["spec"] | {
             "resourceClaims": [{"name": each, "resourceClaimName": each} for each in names],
             "containers": [POD["spec"]["containers"][0] | uses | changes],
         }
-        self.create(*claims, self.pinned(POD | {"metadata": {"name": name}, "spec": spec}))
+        return self.pinned(POD | {"metadata": {"name": name}, "spec": spec})
 
     def pinned(self, pod):
         return pod | {"spec": pod["spec"] | {"nodeSelector": {"kubernetes.io/hostname": self.client_node}}}
@@ -95,8 +96,11 @@ class Cluster:
         return [*files, *self.items("gpuleases,secrets")]
 
 
-def _request(count):
-    return {"name": "gpus", "exactly": {"deviceClassName": f"h100.{POOL_DRIVER}", "count": count}}
+def _claim(name, count, parameters=None):
+    request = {"name": "gpus", "exactly": {"deviceClassName": f"h100.{POOL_DRIVER}", "count": count}}
+    config = [{"opaque": {"driver": POOL_DRIVER, "parameters": parameters}}] if parameters else []
+    spec = {"devices": {"requests": [request], "config": config}}
+    return {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", "metadata": {"name": name}, "spec": spec}
 
 
 @pytest.fixture
@@ -111,11 +115,12 @@ async def cluster(lab):
 
 async def test_a_pod_reaches_only_its_lease_until_it_is_deleted_and_a_hold_on_the_server_evicts_it(cluster):
     cluster.create(TEMPLATE, cluster.pinned(POD))
-    cluster.start("other", parameters=GUEST)
+    cluster.start("other", counts=[2], parameters=GUEST)
     cluster.start("too-large", counts=[5])
     ours, theirs = await cluster.gpus_of("pool-pod"), await cluster.gpus_of("other")
+    cluster.kubectl("wait", "pod/pool-pod", "pod/other", "--for=condition=Ready", "--timeout=120s")
     served = {card.uuid for card in cluster.lab.machine("n1").cards}
-    assert (len(ours), len(theirs), len({*ours, *theirs} & served)) == (2, 1, 3)
+    assert (len(ours), len(theirs), len({*ours, *theirs} & served)) == (2, 2, 4)
     assert cluster.lab.machine("n2").cards == []
     assert sorted(each["servers"][0]["gpus"] for each in cluster.leased().values()) == sorted([ours, theirs])
     await cluster.event("too-large", "cannot allocate all claims")
@@ -168,36 +173,56 @@ async def test_a_pod_comes_back_from_a_reboot_with_the_same_lease(cluster):
     gpus, leased = await cluster.gpus_of("survivor"), cluster.leased()
     cluster.lab.reboot("n2")
 
-    def runs_again():
-        [container] = cluster.items("pods")[0]["status"]["containerStatuses"]
-        assert container["restartCount"] and container["ready"], container
-        return True
-
-    try:
-        await eventually(runs_again, timeout=130)
-    except AssertionError:
-        print(cluster.kubectl("get", "events"), cluster.kubectl("get", "pods", "-A"))
-        raise
-    assert (await cluster.gpus_of("survivor"), cluster.leased()) == (gpus, leased)
+    # The pod's status cannot tell: with ResourceHealthStatus the kubelet lists each device twice, and is refused.
+    logs = cluster.lab.node_path("n2", "/var/log/pods")
+    [log] = await eventually(lambda: list(logs.glob("default_survivor_*/main/1.log")), timeout=200)
+    line = await eventually(log.read_text)
+    assert (json.loads(line[line.index("{") :])["gpus"], cluster.leased()) == (gpus, leased)
 
 
-async def test_a_wrong_digest_is_in_the_pods_events_and_leaves_nothing(cluster):
-    """The last on this lab, as the node keeps the wrong digest."""
-    system, node = (
-        "--namespace=gpufleet-system",
-        ("-l=app.kubernetes.io/component=node", "--field-selector=spec.nodeName=n2"),
-    )
+async def test_a_revoked_token_is_in_the_pods_events_and_leaves_nothing(cluster):
+    """The node carries on with a lease that it finds, as after a kill."""
+    cluster.create(_claim("late-0", 1))
+    claim = {"namespace": "default", "name": "late-0", "uid": cluster.items("resourceclaims")[0]["metadata"]["uid"]}
+    metadata = {"name": lease_name(claim["uid"], "n2"), "finalizers": [LEASE_FINALIZER]}
+    spec = {"claim": claim, "node": "n2", "zone": "lab", "gpuType": "H100", "gpuCount": 1}
+    cluster.create({"apiVersion": "gpufleet.dev/v1alpha1", "kind": "GPULease", "metadata": metadata, "spec": spec})
+    hub = cluster.lab.environment()
+    async with PoolRegistry(hub["GPUFLEET_HUB"], hub["GPUFLEET_TOKEN"], hub["GPUFLEET_HUB_CA"]) as registry:
+        await registry.revoke(key=cluster.items("gpuleases")[0]["metadata"]["uid"])
+    cluster.create(cluster.pod("late", ["late-0"]))
+    await cluster.event("late", r"the enrolment token et-\w+ was revoked")
+    assert cluster.leftovers() == []
+
+
+async def test_an_unreachable_registry_and_a_wrong_digest_are_in_the_pods_events_and_leave_nothing(cluster):
+    """The last on this lab, as the node keeps the wrong settings."""
+    system = "--namespace=gpufleet-system"
+    [daemons] = cluster.items("daemonsets", system, "--field-selector=metadata.name=gpufleet-node")
     [settings] = cluster.items("configmaps", system, "--field-selector=metadata.name=gpufleet-pool-client")
+
+    async def restart_with(*changed):
+        node = ("pods", system, "-l=app.kubernetes.io/component=node", "--field-selector=spec.nodeName=n2")
+        cluster.kubectl("replace", "--validate=false", "-f-", input=yaml.safe_dump_all(changed))
+        cluster.kubectl("delete", *node)
+        await eventually(lambda: any(map(is_ready, cluster.items(*node))), timeout=200)
+
+    # Nothing listens on this port of the lab's private network.
+    closed = f"https://{HUB_ADDRESS}:9"
+    del daemons["metadata"]["resourceVersion"]
+    daemons["spec"]["updateStrategy"] = {"type": "OnDelete"}
+    daemons["spec"]["template"]["spec"]["containers"][0]["args"].append(f"--pool-registry={closed}")
+    await restart_with(daemons)
+    cluster.start("cut-off")
+    await cluster.event("cut-off", f"cannot reach the registry at {closed}")
+    assert cluster.leftovers() == []
+
     [right] = re.findall(r'"sha256":"sha256:(\w+)"', text := settings["data"]["client.json"])
-    wrong = {"data": {"client.json": text.replace(f'"sha256:{right}"', f'"{"0" * 64}"')}}
-    cluster.kubectl("patch", "configmap", "gpufleet-pool-client", system, f"--patch={json.dumps(wrong)}")
-    cluster.kubectl("delete", "pods", system, *node)
-    await eventually(lambda: any(map(is_ready, cluster.items("pods", system, *node))), timeout=200)
+    await restart_with(settings | {"data": {"client.json": text.replace(f'"sha256:{right}"', f'"{"0" * 64}"')}})
     cluster.start("unlucky")
     await cluster.event("unlucky", rf"libcuda.so.1 from \S+ has the digest {right}, not 0{{64}}")
     assert cluster.leftovers() == []
     assert {each.name for each in cluster.plugin.glob("libraries/*")} <= {right}
-    cluster.kubectl("delete", "pod", "unlucky", "--force")
 
 
 @pytest.mark.thorough
@@ -205,7 +230,7 @@ async def test_simulated_nodes_beside_slurm_and_dispatch():
     with running_lab(LabOptions(nodes=1, simulated=True, addons=("slurm", "pool", "dispatch"))) as lab:
         cluster = Cluster(lab)
         await eventually(lambda: cluster.items("serviceaccounts"))
-        cluster.start("shown")
-        assert "mount /etc/ld.so.preload" in await cluster.log("shown")
-        assert cluster.leased()["shown-0"]["servers"][0]["node"] == "n2"
+        cluster.create(TEMPLATE, POD)
+        assert "mount /etc/ld.so.preload" in await cluster.log("pool-pod")
+        assert [each["servers"][0]["node"] for each in cluster.leased().values()] == ["n2"]
         assert gpufleet("status", env=lab.environment()).returncode == 0

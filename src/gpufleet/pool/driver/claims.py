@@ -68,8 +68,10 @@ class Claims:
             else:
                 await self._acquire(claim, demand)
         # A container names the request, never which of its alternatives was chosen.
-        ids = [self._store.cdi_id(uid)]
-        return [Grant(each.request.partition("/")[0], each.device, ids, each.pool) for each in claim.pooled]
+        return [
+            Grant(each.request.partition("/")[0], each.device, [cdi_id], each.pool)
+            for each, cdi_id in zip(claim.pooled, self._store.cdi_ids(uid, demand), strict=True)
+        ]
 
     async def unprepare(self, uid: str) -> None:
         async with self._lock(uid), _deadline(UNPREPARE_SECONDS, "the claim's credentials are not yet revoked"):

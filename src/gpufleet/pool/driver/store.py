@@ -22,7 +22,6 @@ VERSION = 1
 # A process can have one session, and of two claims' mounts the runtime would silently keep the last. So each claim also
 # mounts something inside this read-only directory, where only its own name exists, and a second claim stops the start.
 GUARD = "/run/gpufleet/a-container-can-use-only-one-pool-claim"
-_DEVICE = "gpus"
 
 
 class _Versioned(Model):
@@ -54,8 +53,8 @@ class Store:
     def uids(self) -> set[str]:
         return {path.name for path in self._directory.iterdir()} | self._specs.claim_uids()
 
-    def cdi_id(self, uid: str) -> str:
-        return self._specs.device_id(uid, _DEVICE)
+    def cdi_ids(self, uid: str, demand: Demand) -> list[str]:
+        return [self._specs.device_id(uid, name) for name in _device_names(demand)]
 
     def begin(self, uid: str) -> None:
         """From here on no new container gets the claim, and a restart would undo it."""
@@ -101,7 +100,7 @@ class Store:
         self.publish(record)
 
     def publish(self, record: Record) -> None:
-        self._specs.write(record.uid, {_DEVICE: record.edits})
+        self._specs.write(record.uid, dict.fromkeys(_device_names(record.demand), record.edits))
 
     def is_intact(self, record: Record) -> bool:
         """Reads whole libraries, so call it in a thread."""
@@ -126,3 +125,8 @@ class Store:
             return msgspec.json.decode(content, type=Record)
         except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
             return None
+
+
+def _device_names(demand: Demand) -> list[str]:
+    """All bring the same files. Yet the kubelet puts their ids in the pod's status, where the API refuses a repeat."""
+    return [f"gpu{index}" for index in range(demand.count)]
