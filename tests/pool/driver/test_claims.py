@@ -139,9 +139,7 @@ async def test_a_torn_file_is_made_again_and_never_costs_a_running_pod_its_sessi
     assert await gpus_reached_with(pool, secret)
 
 
-async def test_a_claim_that_is_allocated_anew_or_whose_lease_was_stripped_gets_a_new_client_and_ends_the_old(
-    pool, node
-):
+async def test_a_new_allocation_or_a_stripped_lease_brings_a_new_client_and_ends_the_old(pool, node):
     claim = await pool.claim()
     await node.prepare(claim)
     await pool.set_status(claim, None, None)

@@ -11,6 +11,7 @@ import pytest
 
 from gpufleet.api.config import Secret
 from gpufleet.api.core import Node
+from gpufleet.api.lease import GPULease
 from gpufleet.api.pool import guest_secret_name
 from gpufleet.dra import protocol
 from gpufleet.kube.process import Process
@@ -88,7 +89,8 @@ async def guests_provided_for(pool):
     async def operate():
         async with asyncio.TaskGroup() as tasks, pool.hub.registry("pool-operator") as registry:
             process, settings = Process(pool.client, tasks, 90), PoolSettings(orphan_grace_seconds=3600)
-            await LeaseKeeper(process, registry, process.watch(Node), Allocations(process), settings).run()
+            nodes, leases = process.watch(Node), process.watch(GPULease)
+            await LeaseKeeper(process, registry, nodes, leases, Allocations(process), settings).run()
 
     task = asyncio.create_task(operate())
     try:
