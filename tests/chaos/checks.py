@@ -90,17 +90,31 @@ def no_pod_disturbed(evidence):
             continue
         if dig(pod, "status.phase") == "Failed":
             yield f"pod {change.name} failed: {dig(pod, 'status.reason')}: {dig(pod, 'status.message')}"
+        # A kubelet that is killed while it starts a container makes another.
+        false_starts = int(change.name in evidence.caught_starting)
         for status in dig(pod, "status.containerStatuses", ()):
-            containers[change.uid] |= {status.get("containerID")} - {None, ""}
-            if status["restartCount"] or len(containers[change.uid]) > 1:
+            if not false_starts or dig(status, "state.running"):
+                containers[change.uid] |= {status.get("containerID")} - {None, ""}
+            if status["restartCount"] > false_starts or len(containers[change.uid]) > 1:
                 yield f"the container of pod {change.name} was restarted"
-    starts = Counter(pod for pod, _ in {beat[:2] for beats in evidence.beats.values() for beat in beats})
-    for pod, count in starts.items():
-        if count > 1 + evidence.gates_killed[pod]:
+
+
+def no_gpu_lost(evidence):
+    """A pod has its GPU from its first beat to its end. A pooled one that is deleted by force may be cut off early."""
+    starts = defaultdict(list)
+    for pod, start in dict.fromkeys(beat[:2] for beats in evidence.beats.values() for beat in beats):
+        starts[pod].append(start)
+    for pod, (*lost, last) in starts.items():
+        if pod in evidence.caught_starting:
+            # Its first container may have run for a moment. That one was killed, and noticed no cut.
+            lost = [each for each in lost[:1] if each in evidence.cuts] + lost[1:]
+        if last in evidence.cuts and pod not in evidence.forced_pods:
+            lost.append(last)
+        if set(lost) - evidence.starts_of_killed_gates:
             yield f"pod {pod} lost its GPU while it ran"
 
 
-CHECKS = (one_owner, budget_holds, no_action_twice, no_job_twice, no_pod_disturbed)
+CHECKS = (one_owner, budget_holds, no_action_twice, no_job_twice, no_pod_disturbed, no_gpu_lost)
 
 
 def violations(evidence):
@@ -137,6 +151,9 @@ def gaps(evidence):
     """Once all work has ended: what the records should have, and lack."""
     for node, done in _done(evidence).items():
         yield from (f"{node} never did `{action}`" for action in evidence.called_for[node] - done)
+    for node, beats in evidence.beats.items():
+        if any(beat.actions > len(evidence.actions[node]) for beat in beats):
+            yield f"a pod on {node} counted actions that the hardware has no record of"
     numbers = range(1, max(evidence.slurm_jobs, default=0))
     yield from (f"Slurm job {number} was never seen" for number in numbers if number not in evidence.slurm_jobs)
 

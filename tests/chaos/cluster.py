@@ -65,11 +65,12 @@ def machines_with_gpus(lab):
 
 
 def _shorten_back_off(lab, node):
-    """Otherwise a container that is killed often waits five minutes each time, and a run tests little."""
+    """Otherwise a container that is killed often waits five minutes, and a claim that failed to prepare up to 90 s."""
     file = lab.node_path(node, "/etc/kubernetes/kubelet.json")
     config = json.loads(file.read_text())
     config["featureGates"]["KubeletCrashLoopBackOffMax"] = True
-    file.write_text(json.dumps(config | {"crashLoopBackOff": {"maxContainerRestartPeriod": "2s"}}))
+    config |= {"crashLoopBackOff": {"maxContainerRestartPeriod": "2s"}, "syncFrequency": "10s"}
+    file.write_text(json.dumps(config))
     lab.restart_kubelet(node)
 
 
@@ -80,6 +81,7 @@ class Cluster:
         self.history = History(self.api, self.evidence.changes)
         self.machines = machines_with_gpus(lab)
         self.serving_node = OPTIONS.serving_node
+        self.beats_folders = {node: lab.node_path(node, pods.BEATS) for node in self.machines}
         self.evidence.addresses = {card.uuid: card.pci for each in self.machines.values() for card in each.cards}
 
     @classmethod
@@ -92,7 +94,7 @@ class Cluster:
                 await until("the stack", cluster.stack_is_current)
                 for node, machine in cluster.machines.items():
                     cluster.evidence.called_for[node] = Counter(machine.actions())
-                    lab.node_path(node, f"{pods.BEATS}/log").unlink(missing_ok=True)
+                    (cluster.beats_folders[node] / "log").unlink(missing_ok=True)
                 yield cluster
 
     def stack_is_current(self, generation=0):
@@ -108,7 +110,6 @@ class Cluster:
         return None if not found or "deletionTimestamp" in found["metadata"] else dig(found, "status.phase")
 
     def pooled_pod(self, name):
-        self.evidence.gates_killed[name] = 0
         return pods.on_the_pool(name, self.lab, self.serving_node)
 
     async def create(self, item):
@@ -126,5 +127,7 @@ class Cluster:
     async def remove_pod(self, name, *, force=False):
         if self.phase(name):
             self.evidence.deleted_pods.add(name)
+            if force:
+                self.evidence.forced_pods.add(name)
             await self.api.delete("Pod", name, NAMESPACE, **({"gracePeriodSeconds": 0} if force else {}))
         await until(f"pod {name} to go", lambda: not self.history.get("Pod", name))

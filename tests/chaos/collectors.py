@@ -1,5 +1,6 @@
 """Reads evidence from the hardware, the nodes' disks, Slurm and the API server."""
 
+import asyncio
 import json
 import sqlite3
 from contextlib import closing
@@ -7,31 +8,29 @@ from pathlib import Path
 
 from gpufleet.api.names import GROUP
 from gpufleet.api.pool import POOL_DRIVER
-from tests.chaos import pods
 from tests.chaos.evidence import Beat, Remains, SlurmJob
 from tests.support import kubectl
 
 _LEFT_BY_WORK = "nodes,nodeholds,gpuleases,gpurepairs,jobs,pods,resourceclaims,resourceslices,devicetaintrules"
 
 
-def gather(cluster):
+async def gather(cluster):
     """Brings the evidence up to date. Slurm forgets a job five minutes after its end, so call it more often."""
     evidence = cluster.evidence
-    evidence.beats = beats(cluster)
+    evidence.slurm_jobs |= await asyncio.to_thread(slurm_jobs, cluster.lab, "--states=all")
+    evidence.beats = {node: beats(cluster, node) for node in cluster.machines}
+    evidence.cuts = set(_lines(cluster.beats_folders[cluster.serving_node] / "cuts"))
     evidence.actions = {node: machine.actions() for node, machine in cluster.machines.items()}
-    evidence.slurm_jobs |= slurm_jobs(cluster.lab, "--states=all")
 
 
-def beats(cluster):
-    return {
-        node: _beats(cluster.lab.node_path(node, pods.BEATS) / "log", it.cards) for node, it in cluster.machines.items()
-    }
-
-
-def _beats(log, cards):
-    addresses = {card.device_files[0]: card.pci for card in cards}
-    lines = log.read_text().split("\n")[:-1] if log.exists() else []
+def beats(cluster, node):
+    addresses = {card.device_files[0]: card.pci for card in cluster.machines[node].cards}
+    lines = _lines(cluster.beats_folders[node] / "log")
     return [Beat(pod, start, addresses[file], int(actions)) for pod, start, file, actions in map(str.split, lines)]
+
+
+def _lines(log):
+    return log.read_text().split("\n")[:-1] if log.exists() else []
 
 
 def slurm_jobs(lab, *options):

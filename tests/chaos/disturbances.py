@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gpufleet.cli.operator import LEASE
 from gpufleet.lab import programs
-from tests.chaos import processes
+from tests.chaos import collectors, processes
 from tests.chaos.api import PATIENCE, until
 from tests.chaos.evidence import dig
 
@@ -23,6 +23,8 @@ _CUES = {
     "hub": ("GPULease",),
 }
 _CUE_SECONDS = 2
+# How long the kill of a node's process or its gate waits for a pod that it could disturb.
+_USER_SECONDS = 30
 # Run in a pod's network. Only connections that have spoken since hear the API server, so requests work and the
 # watches that were open fall silent. TCP delivers what they missed once the table has gone. The priorities
 # lie outside kube-proxy's translation, for a pod in its node's network.
@@ -46,7 +48,7 @@ class Disturber:
         self.packets_held = 0
         self.has_stalled = asyncio.Event()
         self._lab, self._history, self._api = cluster.lab, cluster.history, cluster.api
-        self._evidence = cluster.evidence
+        self._cluster, self._evidence = cluster, cluster.evidence
         self._turns = defaultdict(asyncio.Lock)
 
     async def do(self, step):
@@ -62,10 +64,25 @@ class Disturber:
     def _leader(self):
         return dig(self._history.get("Lease", LEASE), "spec.holderIdentity")
 
-    def _pods_that_have_ended(self):
-        """One that was deleted by force runs on, and has its lease until it stops."""
-        deleted = {each.name for each in self._evidence.changes if each.kind == "Pod" and each.deleted}
-        return deleted - {pod["name"] for it in self._history.all("GPULease") for pod in dig(it, "spec.consumers", ())}
+    async def _users(self, node):
+        """The pods that have a GPU of this node, once there are any."""
+        deadline = time.monotonic() + _USER_SECONDS
+        while node in self._cluster.machines and time.monotonic() < deadline:
+            seen = len(collectors.beats(self._cluster, node))
+            await asyncio.sleep(1)
+            beating = {beat.pod for beat in collectors.beats(self._cluster, node)[seen:]}
+            if users := sorted(filter(self._cluster.phase, beating)):
+                return users
+        return []
+
+    def _excuse_the_gates_clients(self):
+        latest = {beat.pod: beat.start for beat in collectors.beats(self._cluster, self._cluster.serving_node)}
+        self._evidence.starts_of_killed_gates.update(latest.values())
+
+    def _excuse_starting_pods(self, node):
+        for pod in self._history.all("Pod"):
+            if (dig(pod, "spec.nodeName"), dig(pod, "status.phase")) == (node, "Pending"):
+                self._evidence.caught_starting.add(pod["metadata"]["name"])
 
     async def _find(self, what, matches, chosen=lambda process: True):
         deadline = time.monotonic() + PATIENCE
@@ -83,6 +100,9 @@ class Disturber:
             process = found[step.choice % len(found)]
             if step.verb == "pause":
                 await self._until_it_renews(process)
+            elif step.verb == "kill" and step.target in ("node", "gate"):
+                users = await self._users(_name(process))
+                print(f"{step}: {', '.join(users) or 'no pod'} had a GPU of {_name(process)}")
             await self._history.next_change(_CUES.get(step.target, ("Pod",)), _CUE_SECONDS)
             if chosen(process) and not process.ended:
                 return process
@@ -105,9 +125,11 @@ class Disturber:
         if not in_a_pod:
             [supervisor] = await self._find("supervisor", processes.runs("gpufleet.lab.supervisor"))
             start = process.starter(supervisor)
-        if step.target == "gate":
-            self._evidence.gates_killed.update(self._evidence.gates_killed.keys() - self._pods_that_have_ended())
         process.signal(signal.SIGKILL)
+        if step.target == "gate":
+            self._excuse_the_gates_clients()
+            await asyncio.sleep(1)  # for a first beat that was about to be written
+            self._excuse_the_gates_clients()
         await until(f"{step.target} to end", lambda: process.ended)
         if not in_a_pod:
             await asyncio.sleep(step.seconds)
@@ -118,7 +140,9 @@ class Disturber:
         nodes = self._lab.options.node_names
         node = nodes[step.choice % len(nodes)]
         await self._history.next_change(_CUES["node"], _CUE_SECONDS)
+        self._excuse_starting_pods(node)
         await asyncio.to_thread(self._lab.restart_kubelet, node)
+        self._excuse_starting_pods(node)
         return node
 
     async def _restart_api_server(self, step):

@@ -46,11 +46,14 @@ class Evidence:
     beats: dict[str, list[Beat]] = field(default_factory=dict)
     actions: dict[str, list[str]] = field(default_factory=dict)
     slurm_jobs: dict[int, SlurmJob] = field(default_factory=dict)
+    cuts: set[str] = field(default_factory=set)  # the starts whose connection to a pooled GPU broke
     # What the run itself asked for: by node the actions that are called for, and the pods that it deleted.
     called_for: dict[str, Counter] = field(default_factory=lambda: defaultdict(Counter))
     deleted_pods: set[str] = field(default_factory=set)
-    # For each pooled pod: how often the run has killed the gate during its life.
-    gates_killed: Counter = field(default_factory=Counter)
+    forced_pods: set[str] = field(default_factory=set)
+    # What its kills excuse: each pod's latest start when its gate died, and the pods that a kubelet was starting.
+    starts_of_killed_gates: set[str] = field(default_factory=set)
+    caught_starting: set[str] = field(default_factory=set)
 
     def up_to(self, revision):
         return replace(self, changes=[each for each in self.changes if each.revision <= revision])

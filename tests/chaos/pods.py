@@ -19,16 +19,23 @@ CLAIM_TEMPLATES = [
     }
     for name, driver in (("local", DRIVER), ("pooled", POOL_DRIVER))
 ]
+# Sets `actions` from the hardware's state on its input. It starts no program, as it runs so often.
+COUNT_ACTIONS = """
+count_actions() {
+    read -r state
+    state=${state##*'"actions":'}
+    set -f; IFS='"'; set -- ${state%%']'*}
+    actions=$(($# / 2))
+}
+"""
 # It goes on for a while after SIGTERM, so whoever takes a sent deletion for a finished one is caught.
 _BEAT = """
 gpu=$(ls /dev/nvidia[0-9]*) && exec 3<$gpu || exit 1
 read start </proc/sys/kernel/random/uuid
 trap 'left=${left:-3}' TERM
-set -f; IFS='"'
 while [ "$left" != 0 ]; do
-    read -r state </hardware/state.json
-    set -- ${state##*'"actions":'}
-    echo "$HOSTNAME $start $gpu $(($# / 2))" >>/beats/log
+    count_actions </hardware/state.json
+    echo "$HOSTNAME $start $gpu $actions" >>/beats/log
     [ -z "$left" ] || left=$((left - 1))
     sleep 0.5
 done
@@ -46,7 +53,7 @@ def _on_a_gpu(name, template, beats, hardware, **container):
     mounts = [{"name": each, "mountPath": f"/{each}", "readOnly": each == "hardware"} for each in paths]
     return _pod(
         name,
-        _BEAT,
+        COUNT_ACTIONS + _BEAT,
         {"resources": {"claims": [{"name": "gpu"}]}, "volumeMounts": mounts, **container},
         resourceClaims=[{"name": "gpu", "resourceClaimTemplateName": template}],
         volumes=[{"name": key, "hostPath": {"path": it, "type": "DirectoryOrCreate"}} for key, it in paths.items()],

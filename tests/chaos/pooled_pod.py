@@ -11,15 +11,23 @@ from pathlib import Path
 from gpufleet.lab.lupine.client import Connection, Refused
 
 
+def append(file, line):
+    with Path("/beats", file).open("a") as log:
+        log.write(f"{line}\n")
+
+
 def beat_until_cut():
     with Connection(os.environ["LUPINE_SERVER"], os.environ["LUPINE_SESSION"]) as server:
         [device], start = server.seen["devices"], uuid.uuid4()
-        while True:
-            actions = len(json.loads(Path("/hardware/state.json").read_text())["actions"])
-            server.echo(b"still mine?")
-            with Path("/beats/log").open("a") as log:
-                log.write(f"{socket.gethostname()} {start} {device} {actions}\n")
-            time.sleep(0.5)
+        try:
+            while True:
+                actions = len(json.loads(Path("/hardware/state.json").read_text())["actions"])
+                server.echo(b"still mine?")
+                append("log", f"{socket.gethostname()} {start} {device} {actions}")
+                time.sleep(0.5)
+        finally:
+            # If it is never let in again, nothing else would show the loss.
+            append("cuts", start)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ class Process:
         self._handle = os.fdopen(os.pidfd_open(pid))
         self.pid = pid
         self.directory = Path(f"/proc/{pid}")
+        self.parent = int((self.directory / "stat").read_text().rpartition(")")[2].split()[1])
         self.argv = _words(self.directory / "cmdline")
         self.environment = dict(each.partition("=")[::2] for each in _words(self.directory / "environ"))
 
@@ -58,7 +59,9 @@ def find(lab, matches):
                 found.append(Process(pid))
     # A number may have changed hands before its pidfd was opened.
     members = processes_of(lab_id(lab))
-    return [each for each in found if each.pid in members and each.argv and matches(each.argv) and not each.ended]
+    found = [each for each in found if each.pid in members and each.argv and matches(each.argv) and not each.ended]
+    # A child has its parent's command line until it has started its own program.
+    return [each for each in found if each.parent not in {other.pid for other in found}]
 
 
 def runs(*words):

@@ -50,7 +50,7 @@ class Run:
         self._outcomes[step] = f"{outcome}; over at {time.monotonic() - self._began:.1f} s"
 
     async def _has_progressed(self):
-        await asyncio.to_thread(collectors.gather, self._cluster)
+        await collectors.gather(self._cluster)
         lacking = checks.lack_of_progress(self._cluster.evidence)
         await asyncio.sleep(1 if lacking else 0)
         assert not lacking, f"it never happened that {'; '.join(lacking)}"
@@ -65,6 +65,6 @@ class Run:
 async def check(cluster):
     """Judges only the revisions that every watch has reached, or one that lags would look like a violation."""
     revision = await cluster.history.catch_up()
-    await asyncio.to_thread(collectors.gather, cluster)
+    await collectors.gather(cluster)
     found = checks.violations(cluster.evidence.up_to(revision))
     assert not found, "\n".join(found)

@@ -1,11 +1,15 @@
 """Each check passes a sound run, and names the violation that is planted in it."""
 
+import subprocess
 from collections import Counter
+from dataclasses import replace
 
+import msgspec
 import pytest
 
 from gpufleet.api.names import HELD_TAINT, device_name
-from tests.chaos import checks, leftovers
+from gpufleet.lab.hardware.state import State
+from tests.chaos import checks, leftovers, pods
 from tests.chaos.evidence import Beat, Change, Evidence, Remains, SlurmJob
 from tests.chaos.schedule import MENU, schedule
 
@@ -27,8 +31,8 @@ def hold(name, node, *devices, scope="GPUs", owner="a person", phase="Draining",
     return item("NodeHold", name, spec, {"phase": phase, "charged": charged})
 
 
-def pod(name, container="c1", restarts=0, metadata=None, **status):
-    statuses = [{"containerID": container, "restartCount": restarts}]
+def pod(name, container="c1", restarts=0, metadata=None, state="running", **status):
+    statuses = [{"containerID": container, "restartCount": restarts, "state": {state: {"startedAt": "then"}}}]
     return item("Pod", name, {}, {"phase": "Running", "containerStatuses": statuses, **status}, **metadata or {})
 
 
@@ -95,11 +99,42 @@ def test_a_beat_that_should_not_be(run, beat, violation):
 
 
 def test_a_pooled_pod_may_connect_again_only_after_its_gate_was_killed(run):
-    run.gates_killed["g"] = 1
+    run.starts_of_killed_gates.add("g1")
     run.beats["n2"].append(Beat("g", "g2", FIRST, 2))
     assert checks.violations(run) == []
     run.beats["n2"].append(Beat("g", "g3", FIRST, 2))
     assert checks.violations(run) == ["pod g lost its GPU while it ran"]
+
+
+def test_a_pooled_pod_that_is_cut_off_and_never_let_in_again(run):
+    run.cuts.add("g1")
+    assert checks.violations(run) == ["pod g lost its GPU while it ran"]
+    assert checks.violations(replace(run, starts_of_killed_gates={"g1"})) == []
+    assert checks.violations(replace(run, forced_pods={"g"})) == []
+
+
+def test_a_killed_kubelet_may_make_a_container_again_only_if_it_was_not_yet_running(run):
+    happen(run, pod("g", state="terminated"), pod("g", container="c2", restarts=1))
+    run.beats["n2"].append(Beat("g", "g2", FIRST, 2))
+    violations = ["the container of pod g was restarted", "pod g lost its GPU while it ran"]
+    assert checks.violations(run) == violations
+    run.caught_starting.add("g")
+    assert checks.violations(run) == []
+    happen(run, pod("g", container="c3", restarts=2))
+    run.beats["n2"].append(Beat("g", "g3", FIRST, 2))
+    assert checks.violations(run) == violations
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 7])
+def test_a_local_pod_counts_the_hardwares_actions(count):
+    state = msgspec.json.encode(State([], actions=[f"reset {FIRST}"] * count))
+    script = f'{pods.COUNT_ACTIONS}count_actions; echo "$actions"'
+    assert int(subprocess.run(["sh", "-c", script], input=state, capture_output=True).stdout) == count
+
+
+def test_a_pod_that_miscounts_them_is_noticed(run):
+    run.beats["n2"].append(Beat("h", "h1", FIRST, 3))
+    assert list(checks.gaps(run)) == ["a pod on n2 counted actions that the hardware has no record of"]
 
 
 @pytest.mark.parametrize(("held", "violations"), [(SECOND, 0), (FIRST, 1)])

@@ -33,7 +33,9 @@ async def cluster(lab, request, tmp_path):
 
 async def nothing_is_left(judge, *arguments):
     async def gone():
-        assert list(judge(await asyncio.to_thread(collectors.remains, *arguments))) == []
+        left = list(judge(await asyncio.to_thread(collectors.remains, *arguments)))
+        await asyncio.sleep(1 if left else 0)
+        assert not left, "\n".join(left)
         return True
 
     await eventually(gone, PATIENCE)
@@ -49,7 +51,7 @@ async def start_users(cluster, suffix=""):
 
 async def beating(cluster, *names):
     def counts():
-        return Counter(beat.pod for beats in collectors.beats(cluster).values() for beat in beats)
+        return Counter(beat.pod for node in cluster.machines for beat in collectors.beats(cluster, node))
 
     before = counts()
     await until(f"{names} to use their GPUs", lambda: (counts() - before).keys() >= set(names))
@@ -90,6 +92,8 @@ async def test_helm_upgrade_replaces_our_pods_and_disturbs_no_other(lab, cluster
     await check(cluster)
     assert [cluster.phase(name) for name in USERS] == ["Running"] * len(USERS)
     assert checks.evictions(cluster.evidence) == []
+    for node, beats in cluster.evidence.beats.items():
+        assert {beat.actions for beat in beats} == {len(cluster.evidence.actions[node])}
     await asyncio.gather(cluster.remove_pod("pooled"), *(cluster.remove_pod(f"{name}-later") for name in USERS))
     await until("the gate to be replaced, now that it has no client", lambda: ours("gate") == [("next", True)])
 
@@ -110,9 +114,9 @@ async def test_the_collectors_see_what_is_in_use_and_the_documented_removal_leav
         assert words in by_uninstall
 
     await asyncio.gather(*map(cluster.remove_pod, USERS))
-    jobs = len(cluster.history.all("Job"))
+    earlier = {each.uid for each in cluster.evidence.of("Job")}
     machine.fault(0, "xid")
-    await until("a repair to be at work", lambda: len(cluster.history.all("Job")) > jobs)
+    await until("a repair to be at work", lambda: {each.uid for each in cluster.evidence.of("Job")} - earlier)
     disturber = Disturber(cluster)
     async with asyncio.TaskGroup() as tasks:
         for command in documented.commands("helm uninstall"):
