@@ -23,8 +23,8 @@ _CUES = {
     "hub": ("GPULease",),
 }
 _CUE_SECONDS = 2
-# How long the kill of a node's process or its gate waits for a pod that it could disturb.
-_USER_SECONDS = 30
+# How long the kill of a node's process or its gate waits for a pod that it could disturb. An upgrade may come first.
+_USER_SECONDS = 90
 # Run in a pod's network. Only connections that have spoken since hear the API server, so requests work and the
 # watches that were open fall silent. TCP delivers what they missed once the table has gone. The priorities
 # lie outside kube-proxy's translation, for a pod in its node's network.

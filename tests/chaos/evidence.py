@@ -83,8 +83,7 @@ class Remains:
 
 
 def dig(item, path, default=None):
+    """A field that is null counts as absent, as the API server writes some empty lists so."""
     for key in path.split("."):
-        if key not in (item or {}):
-            return default
-        item = item[key]
-    return item
+        item = (item or {}).get(key)
+    return default if item is None else item

@@ -207,6 +207,7 @@ def test_a_job_that_runs_twice(run, job, violation):
 
 
 TAINTED_SLICE = item("ResourceSlice", "s", {"devices": [{"taints": [{"key": "gpufleet.dev/unhealthy"}]}]})
+EMPTY_SLICE = item("ResourceSlice", "empty", {"devices": None})
 HELD_JOB = item("Job", "j", status={"succeeded": 1}, finalizers=["gpufleet.dev/record-result"])
 OUTSIDE_THE_API = [
     (Remains(files=["run/cdi/a.json"]), "file run/cdi/a.json"),
@@ -223,7 +224,7 @@ OUTSIDE_THE_API = [
         (Remains([pod("a")]), "Pod a"),
         (Remains([item("GPULease", "l")]), "GPULease l"),
         (Remains([node("n1", HELD_TAINT, "theirs")]), f"taint {HELD_TAINT} on Node n1"),
-        (Remains([TAINTED_SLICE]), "taint gpufleet.dev/unhealthy on ResourceSlice s"),
+        (Remains([EMPTY_SLICE, TAINTED_SLICE]), "taint gpufleet.dev/unhealthy on ResourceSlice s"),
         (Remains([node("n1", labels={"a": "paused-by-gpufleet"})]), "label a=paused-by-gpufleet on Node n1"),
         (Remains([item("Job", "j")]), "Job j, unfinished"),
         (Remains([HELD_JOB]), "finalizer gpufleet.dev/record-result on Job j"),
