@@ -1,5 +1,6 @@
 """The driver with the real API server and registry, and the test in the place of the scheduler and the kubelet."""
 
+import asyncio
 import hashlib
 import json
 import platform
@@ -20,6 +21,7 @@ from gpufleet.hub.pool.tables import enrolments
 from gpufleet.kube.client import path_of
 from gpufleet.pool.driver.pins import Pin
 from gpufleet.pool.driver.run import ClientSettings, DriverOptions, PoolDriver
+from gpufleet.pool.registry import RegistryError
 from gpufleet.pool.transports.preload import setting_variables
 from tests.node.rig import Rig
 from tests.pool.hub import running_hub
@@ -138,12 +140,21 @@ class Pool:
         return [*files, *await self.leases(), *await self.live_tokens()]
 
 
+async def _keep_beating(gate):
+    """The hub offers no GPU of a host that has fallen silent."""
+    while True:
+        await asyncio.sleep(15)
+        with suppress(RegistryError):
+            await gate.beat()
+
+
 @asynccontextmanager
 async def running_pool(client, directory, gpus=4, publish=True):
     async with running_hub(directory / "hub") as hub, serving_files() as files:
         pool = Pool(client, directory, hub, files)
         async with pool.stack:
             pool.gate = await hub.serve("server", gpus, pool.zone)
+            pool.stack.callback(asyncio.create_task(_keep_beating(pool.gate)).cancel)
             if publish:
                 await pool.publish("h100")
             yield pool
