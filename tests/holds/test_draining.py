@@ -61,7 +61,7 @@ async def test_devices_evicts_only_their_users_and_waits_for_pod_claim_and_node(
     assert not (await rig.evicted(neighbour) or await rig.evicted(plain) or await rig.closed(node))
 
 
-async def test_a_hold_on_one_of_four_busy_gpus_reads_twice_and_evicts_once(rig):
+async def test_a_hold_on_one_of_four_busy_gpus_reads_at_most_twice_and_evicts_once(rig):
     node = await rig.node()
     user, *_ = [await rig.pod(node, gpu=index) for index in range(4)]
 
@@ -75,8 +75,9 @@ async def test_a_hold_on_one_of_four_busy_gpus_reads_twice_and_evicts_once(rig):
     await rig.report(hold)
     await rig.finish(user)
     await rig.until(hold, "Ready")
-    # The second POST is the Event that tells the pod's owner.
-    assert {method: count - before[method] for method, count in requests().items()} == {"GET": 2, "POST": 2}
+    sent = {method: count - before[method] for method, count in requests().items()}
+    # The claim is read only if the watch has yet to show it. The second POST is the Event that tells the pod's owner.
+    assert sent in ({"GET": 1, "POST": 2}, {"GET": 2, "POST": 2})
 
 
 async def test_every_kind_of_holder_is_stopped_or_named_and_the_plugin_goes_last(rig):
