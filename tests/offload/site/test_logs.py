@@ -59,3 +59,12 @@ def test_a_log_that_begins_later_is_read_from_its_start(tmp_path):
     assert reader.read() == b""
     (tmp_path / "out").write_text("a\nb\n")
     assert reader.read() == b"a\nb\n"
+
+
+@pytest.mark.parametrize(("follow", "later"), [(False, b""), (True, b"three\n")])
+def test_only_a_follower_gets_what_is_written_after_it_asked(tmp_path, follow, later):
+    (path := tmp_path / "run-main.out").write_bytes(b"one\ntwo\n")
+    reader = LogReader(path, LogOptions(tail=1, follow=follow))
+    assert reader.read() == b"two\n"
+    path.write_bytes(b"one\ntwo\nthree\n")
+    assert reader.read() == later

@@ -22,6 +22,7 @@ class LogReader:
         self._path, self._options = path, options
         self._left = options.limit_bytes or float("inf")
         self._offset: int | None = None
+        self._end = float("inf")
         self._at_line_start = True
         self._mark = (0, 0.0)
         self._marks: list[tuple[int, float]] = []  # read ahead, the next one last
@@ -39,8 +40,10 @@ class LogReader:
                 stat = os.fstat(stream.fileno())
                 if self._offset is None:
                     self._offset = max(self._tail_start(stream, stat.st_size), self._since_start(stream, stat))
+                    if not self._options.follow:
+                        self._end = stat.st_size
                 stream.seek(self._offset)
-                data = stream.read(max(0, min(CHUNK_BYTES, stat.st_size - self._offset)))
+                data = stream.read(max(0, min(CHUNK_BYTES, int(min(stat.st_size, self._end)) - self._offset)))
         except FileNotFoundError:
             self._offset = 0
             return b""
