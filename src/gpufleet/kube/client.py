@@ -209,6 +209,16 @@ class Client:
         answer = await self.request("GET", path_of(kind, namespace), {"limit": "1"})
         return msgspec.json.decode(answer, type=Page).metadata
 
+    async def floor(self, kind: Kind, namespace: str = "") -> str:
+        """The version that lets the API server's cache answer a selected list. Empty where etcd is to answer."""
+        try:
+            return (await self.latest(kind, namespace)).version_if_many
+        except ApiError as error:
+            # A kubelet may list only with its selector.
+            if error.status != HTTPStatus.FORBIDDEN:
+                raise
+            return ""
+
     async def each(self, cls: type[T], namespace: str = "", *, labels: str = "", fields: str = "") -> AsyncIterator[T]:
         """Lists objects, with one page in memory at a time."""
         async for page in self.pages(cls.KIND, namespace, selectors(labels, fields)):
@@ -220,7 +230,7 @@ class Client:
 
     async def pick(self, cls: type[T], namespace: str = "", *, labels: str = "", fields: str = "") -> Sequence[T]:
         """As current as `list`, for a few objects among very many, such as the pods of one node."""
-        version = (await self.latest(cls.KIND, namespace)).version_if_many
+        version = await self.floor(cls.KIND, namespace)
         pages = self.pages(cls.KIND, namespace, selectors(labels, fields), not_older_than=version)
         return [msgspec.json.decode(item, type=cls) async for page in pages for item in page.items or ()]
 

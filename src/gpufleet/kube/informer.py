@@ -154,8 +154,7 @@ class Informer(Generic[T]):
             await asyncio.sleep(backoff_seconds(failures + 1, ceiling=10))
 
     async def _list(self) -> None:
-        among_pods = self.kind == Pod.KIND and self._query
-        version = (await self._client.latest(self.kind, self._namespace)).version_if_many if among_pods else ""
+        version = await self._client.floor(self.kind, self._namespace) if self.kind == Pod.KIND and self._query else ""
         gone, added = set(self._objects), {}
         async for page in self._client.pages(self.kind, self._namespace, self._query, LIST_PAGE_SIZE, version):
             for item in filter(None, map(self._decode, page.items or ())):
