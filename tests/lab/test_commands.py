@@ -21,7 +21,7 @@ def lab_command(directory, *arguments):
         ("up --gpus 99999999999", 2, "0 to 16 GPUs"),
         ("up --model h1000", 2, "unknown GPU model 'h1000'; choose from"),
         ("up --gpus 1 --model h100 --model t4", 2, "2 models do not fit"),
-        ("up --with pool", 2, "--with pool is not available"),
+        ("up --with lustre --with pool", 2, "--with lustre is not available"),
         ("fault n1 0 melted", 2, "unknown fault 'melted'; choose from"),
         ("exec -- true", 1, "Start one with `gpufleet lab up`"),
         ("reboot n1", 1, "no lab is running"),

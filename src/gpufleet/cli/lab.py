@@ -46,8 +46,9 @@ def up(
     ] = None,
     simulated: Simulated = False,
     extras: Annotated[
-        str, typer.Option("--with", metavar="PARTS", help=f"More parts, joined by commas: {', '.join(ADDONS)}.")
-    ] = "",
+        list[str] | None,
+        typer.Option("--with", metavar="PARTS", help=f"More parts, joined by commas: {', '.join(ADDONS)}."),
+    ] = None,
 ) -> None:
     """Start a cluster and install gpufleet on it."""
     if not 0 <= gpus <= MAX_GPUS:
@@ -55,7 +56,7 @@ def up(
     if model and len(model) > gpus:
         raise InputError(f"{len(model)} models do not fit in {gpus} GPUs; raise --gpus")
     models = tuple(islice(cycle(model or ["h100"]), gpus))
-    addons = tuple(dict.fromkeys(extras.lower().replace(",", " ").split()))
+    addons = tuple(dict.fromkeys(" ".join(extras or ()).lower().replace(",", " ").split()))
     options = LabOptions(nodes, models, simulated or os.geteuid() != 0, addons=addons)
     _clean_up_when_terminated()
     lab = _lab()
