@@ -34,6 +34,9 @@ class LargeFleet:
         events.put_nowait(msgspec.json.encode({"type": "MODIFIED", "object": named(node, ILL)}) + b"\n")
         await events.join()
 
+    async def floor(self, *_):
+        return ""
+
     async def pages(self, kind, *_):
         yield Page(ListMetadata("1"), [msgspec.json.encode(each) for each in self._objects.get(kind.plural, ())])
 
