@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from gpufleet.insight.status import FleetStatus, GPUStatus, NodeStatus
     from gpufleet.kube.client import Client
 
-# Up to this many nodes, every GPU has a row. A script gets them for as long as that is cheap.
-MOST_LISTED, MOST_LISTED_FOR_SCRIPTS = 16, 1000
+# Up to this many nodes, every GPU has a row. A script always gets them all.
+MOST_LISTED = 16
 MOST_ROWS = 50
 WATCH_SECONDS = 1
 
@@ -46,7 +46,7 @@ def status(
     from gpufleet.insight.snapshot import read_status
     from gpufleet.kube.client import Client
 
-    most_listed = MOST_LISTED if watch or sys.stdout.isatty() else MOST_LISTED_FOR_SCRIPTS
+    most_listed = MOST_LISTED if watch or sys.stdout.isatty() else None
     limit = None if every or output is not Format.TABLE else most_listed
 
     async def show() -> None:
