@@ -10,7 +10,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import asynccontextmanager
 from pathlib import Path
 
 from benchmarks.fleet import fleet, set_status
@@ -59,7 +58,6 @@ def measure(kubeconfig: Path) -> list[Figure]:
     commands = {
         "kubectl": [*kubectl, "get", "nodes"],
         "status": ours("status"),
-        "all": ours("status", "--all"),
         "json": ours("status", "-o", "json"),
         **{kind: ours("why", subject, f"--namespace={USERS}") for kind, subject in subjects.items()},
     }
@@ -76,7 +74,6 @@ def measure(kubeconfig: Path) -> list[Figure]:
     inventory = len(subprocess.check_output([*kubectl, "get", "--raw", "/apis/gpufleet.dev/v1alpha1/gpunodes"]))
     return [
         Figure("status_seconds", seconds["status"], seconds["kubectl"], 1),
-        Figure("status_all_seconds", seconds["all"], seconds["kubectl"], 1),
         Figure("status_json_seconds", seconds["json"], seconds["kubectl"], 1),
         *(Figure(f"why_{kind}_seconds", seconds[kind], seconds["kubectl"], None) for kind in subjects),
         # Against the inventory alone, the smallest list of the fleet that could answer.
@@ -130,18 +127,16 @@ def _nodes_named(answers: bytes) -> int:
 class _RecordingClient(Client):
     received = b""
 
-    @asynccontextmanager
-    async def stream(self, *arguments, **options):
-        async with super().stream(*arguments, **options) as response:
-            yield response
-            body = await response.read()
-            self.received += body
+    async def request(self, *arguments, **options):
+        body = await super().request(*arguments, **options)
+        self.received += body
+        return body
 
 
 async def _reads(kubeconfig: Path, subject: str) -> bytes:
     async with _RecordingClient("bench", kubeconfig) as client:
         answer = await explain(client, subject, USERS)
-        assert not answer.gaps, answer.gaps
+        assert client.received and not answer.gaps, answer.gaps
         return client.received
 
 
