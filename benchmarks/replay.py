@@ -45,7 +45,8 @@ def recorded(writes: list[Write]) -> Iterator[None]:
                 uid = msgspec.json.decode(await response.read(), type=Object).metadata.uid if method == "POST" else ""
                 text, kind = msgspec.json.encode(body).decode(), options.get("content_type", "application/json")
                 writes.append(Write(sent_at, method, path, query, text, kind, uid))
-            yield response
+            # The body of a POST has been taken from the stream, and only `read` gives it again.
+            yield mock.Mock(wraps=response, content=response) if method == "POST" else response
 
     with mock.patch.object(Client, "stream", recording):
         yield
