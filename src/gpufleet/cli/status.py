@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpufleet.cli.dispatch import HubCa, TokenFile, _client
-from gpufleet.cli.output import Context, Format, Kubeconfig, Output, print_gaps, print_table, report
+from gpufleet.cli.output import Context, Format, Kubeconfig, Output, age, print_gaps, print_table, report
 
 if TYPE_CHECKING:
     from gpufleet.insight.capacity import Account, Capacity
@@ -144,8 +144,4 @@ def _print_capacity(capacity: "Capacity") -> None:
 
 
 def _age(time: datetime | None) -> str:
-    if time is None:
-        return "unknown"
-    seconds = max(0, int((datetime.now(UTC) - time).total_seconds()))
-    unit, size = next((each for each in (("d", 86400), ("h", 3600), ("m", 60)) if seconds >= 2 * each[1]), ("s", 1))
-    return f"{seconds // size}{unit}"
+    return "unknown" if time is None else age(time, datetime.now(UTC))

@@ -10,7 +10,7 @@ import typer
 
 from gpufleet.api.errors import InputError
 from gpufleet.cli.dispatch import HubCa, TokenFile, _client
-from gpufleet.cli.output import Context, Format, Kubeconfig, Output, print_gaps, printable, report
+from gpufleet.cli.output import Context, Format, Kubeconfig, Output, age, print_gaps, printable, report
 
 if TYPE_CHECKING:
     from gpufleet.insight.why.answer import Answer
@@ -134,8 +134,4 @@ def _line(text: str) -> str:
 
 
 def _age(since: datetime, now: datetime) -> str:
-    seconds = max(int((now - since).total_seconds()), 0)
-    for size, unit in ((86400, "d"), (3600, "h"), (60, "m")):
-        if seconds >= 2 * size:
-            return f"{seconds // size}{unit} ago"
-    return f"{seconds}s ago"
+    return f"{age(since, now)} ago"
