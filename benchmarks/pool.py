@@ -4,6 +4,7 @@ The server does nothing but move bytes, so nothing hides the gate's cost. `pytho
 """
 
 import asyncio
+import mmap
 import os
 import socket
 import ssl
@@ -29,11 +30,17 @@ from tests.pool.hub import running_hub
 from tests.support import free_port, install_crds
 
 MESSAGE_BYTES = 64
-# Its arguments are the sizes of the handshake, of a copy and of a call.
+# Where glibc puts a large buffer. Some AMD processors copy a page three times slower to just past the start of
+# another, so this one place is shown apart, and the other copies take their turns at places all over a page.
+MALLOC_OFFSET = 16
+AT_MALLOC = "download at malloc's offset MB/s"
+TARGETS = {"upload MB/s": 0.6, "download MB/s": 0.6, "round trip µs": 2.5}
+# Its arguments are the sizes of the handshake, of a copy and of a call. A call has a letter and a buffer's offset.
 SERVER = """
-import os, socket, sys
+import mmap, os, socket, sys
 greeting, size, message = map(int, sys.argv[1:])
-memory = memoryview(bytearray(os.urandom(1 << 20)) * (size >> 20))
+memory = memoryview(mmap.mmap(-1, size + mmap.PAGESIZE, mmap.MAP_PRIVATE))
+memory[:size] = os.urandom(1 << 20) * (size >> 20)
 listener = socket.create_server(("127.0.0.1", int(os.environ["LUPINE_PORT"])))
 while True:
     with listener.accept()[0] as peer:
@@ -42,8 +49,8 @@ while True:
         peer.sendall(b"!")
         while call := peer.recv(message, socket.MSG_WAITALL):
             if call[:1] == b"U":
-                peer.recv_into(memory, size, socket.MSG_WAITALL)
-            peer.sendall(memory if call[:1] == b"D" else call)
+                peer.recv_into(memory[int(call[1:]) :], size, socket.MSG_WAITALL)
+            peer.sendall(memory[int(call[1:]) :][:size] if call[:1] == b"D" else call)
 """
 
 
@@ -54,35 +61,38 @@ def receive(peer, memory):
         memory = memory[count:]
 
 
-def measure(port, secret, ca_file, memory, calls):
+def measure(port, secret, ca_file, memory, offset, calls):
     peer = socket.create_connection(("127.0.0.1", port))
     peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if ca_file:
         peer = ssl.create_default_context(cafile=ca_file).wrap_socket(peer, server_hostname="127.0.0.1")
-    reply = memoryview(bytearray(MESSAGE_BYTES))
+    size, reply = len(memory) - mmap.PAGESIZE, memoryview(bytearray(MESSAGE_BYTES))
 
-    def timed(kind, send=b"", into=reply):
+    def timed(kind, offset=0):
+        call, buffer = kind + b"%*d" % (MESSAGE_BYTES - 1, offset), memory[offset:][:size]
         began = time.perf_counter()
-        peer.sendall(kind * MESSAGE_BYTES)
-        if send:
-            peer.sendall(send)
-        receive(peer, into)
+        peer.sendall(call)
+        if kind == b"U":
+            peer.sendall(buffer)
+        receive(peer, buffer if kind == b"D" else reply)
         return time.perf_counter() - began
 
     with peer:
         peer.sendall(hello(secret))
         assert peer.recv(1) == b"!", "the gate refused"
         return {
-            "upload MB/s": len(memory) / 1e6 / timed(b"U", send=memory),
-            "download MB/s": len(memory) / 1e6 / timed(b"D", into=memory),
+            "upload MB/s": size / 1e6 / timed(b"U", offset),
+            "download MB/s": size / 1e6 / timed(b"D", offset),
             "round trip µs": statistics.median(timed(b"R") for _ in range(calls)) * 1e6,
+            AT_MALLOC: size / 1e6 / timed(b"D", MALLOC_OFFSET),
         }
 
 
 async def compare(node, hub, ca_file, flags, small):
     """Medians for the gate and for the direct path, which take turns."""
-    size, calls, rounds = (16 << 20, 200, 3) if small else (256 << 20, 3000, 7)
-    memory = memoryview(bytearray(os.urandom(1 << 20)) * (size >> 20))
+    size, calls, turns = (16 << 20, 200, 3) if small else (256 << 20, 3000, 21)
+    memory = memoryview(mmap.mmap(-1, size + mmap.PAGESIZE, mmap.MAP_PRIVATE))
+    memory[:size] = os.urandom(1 << 20) * (size >> 20)
     await label(node)
     gate, direct_port = Gate(node, hub.url, hub.token_file("pool-gate")), free_port()
     # The handshake's length depends on the secret, so the lease comes before the gate that knows its server.
@@ -97,9 +107,10 @@ async def compare(node, hub, ca_file, flags, small):
             try:
                 wait_for("the server to listen", lambda: f":{direct_port:04X} " in Path("/proc/net/tcp").read_text())
                 samples = defaultdict(lambda: ([], []))
-                for _ in range(rounds):
+                for turn in range(turns):
+                    offset = MALLOC_OFFSET + turn * mmap.PAGESIZE // turns
                     for side, path in enumerate([(gate.port, secret, ca_file), (direct_port, secret, None)]):
-                        for name, value in (await asyncio.to_thread(measure, *path, memory, calls)).items():
+                        for name, value in (await asyncio.to_thread(measure, *path, memory, offset, calls)).items():
                             samples[name][side].append(value)
             finally:
                 direct.kill()
@@ -121,11 +132,8 @@ async def gate_figures(directory, kubeconfig, small):
         flags = [f"--tls-cert={pair.certificate}", f"--tls-key={pair.key}"]
         secure = await compare(node, hub, authority.certificate, flags, small)
     return [
-        *(
-            Figure(f"gate {name}", *pair, 0.6, at_least=True) if "MB/s" in name else Figure(f"gate {name}", *pair, 2.5)
-            for name, pair in plain.items()
-        ),
-        *(Figure(f"gate with TLS {name}", *pair, None) for name, pair in secure.items()),
+        *(Figure(f"gate {name}", *pair, TARGETS.get(name), at_least="MB/s" in name) for name, pair in plain.items()),
+        *(Figure(f"gate with TLS {name}", *pair, None) for name, pair in secure.items() if name != AT_MALLOC),
     ]
 
 
