@@ -26,6 +26,7 @@ from gpufleet.offload.kubelet import config as offload
 from gpufleet.offload.site import config as site
 from gpufleet.offload.site.access import Tokens
 from gpufleet.stack import offline
+from gpufleet.tls import client_context
 from tests.support import ROOT
 
 LOG = "[1.0] eth0: up\n[2.0] NVRM: Xid (PCI:0000:9b:00): 79, GPU has fallen off the bus.\n"
@@ -137,8 +138,8 @@ def test_a_strict_key_in_other_letter_case_is_refused_with_its_spelling(read, ki
 def test_a_certificate_is_trusted(tmp_path, spelling):
     file = Authority(tmp_path).certificate
     wanted = ssl.PEM_cert_to_DER_cert(file.read_text())
-    file.write_bytes(SPELLINGS[spelling](file.read_text()))
-    for context in (trust(agent.Local("", file, file)), ssl.create_default_context(cafile=file)):
+    file.write_bytes(SPELLINGS[spelling](f"{file.read_text()}# Főtanúsítvány\n"))
+    for context in (trust(agent.Local("", file, file)), client_context(file)):
         assert wanted in context.get_ca_certs(binary_form=True)
 
 

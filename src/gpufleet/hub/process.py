@@ -27,6 +27,7 @@ from gpufleet.hub.queues.connection import Address, Queues
 from gpufleet.hub.queues.local import local_nats
 from gpufleet.hub.settings import Settings
 from gpufleet.hub.tokens import Caller
+from gpufleet.tls import client_context, load_identity
 
 CERTIFICATE_CHECK_SECONDS = 5
 
@@ -54,9 +55,7 @@ async def _run(settings: Settings) -> None:
 
 
 async def serve(settings: Settings) -> None:
-    tls = (
-        _load_certificate(ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), settings) if settings.tls_cert else None
-    )
+    tls = _server_context(settings)
     async with AsyncExitStack() as stack:
         database = await stack.enter_async_context(open_database(settings.database, settings.state))
         upkeep, local, dispatcher = Upkeep(database), None, None
@@ -120,21 +119,16 @@ def _application(upkeep: Upkeep, dispatcher: Dispatcher | None) -> web.Applicati
 
 def _external_nats(settings: Settings) -> tuple[Address, Keys]:
     url = settings.nats_url or ""
-    try:
-        tls = ssl.create_default_context(cafile=settings.nats_ca) if settings.nats_ca else None
-    except OSError as error:
-        raise InputError(f"cannot use --nats-ca {settings.nats_ca}: {error.strerror}") from None
+    tls = client_context(settings.nats_ca) if settings.nats_ca else None
     for_agents = settings.nats_advertise or url.partition(",")[0]
     return Address(url, for_agents, tls, settings.nats_replicas), Keys(settings.nats_secret or "")
 
 
-def _load_certificate(context: ssl.SSLContext, settings: Settings) -> ssl.SSLContext:
-    try:
-        context.load_cert_chain(settings.tls_cert or "", settings.tls_key, password=b"")
-    except ssl.SSLError:
-        raise InputError(f"{settings.tls_cert} and {settings.tls_key} are not a PEM certificate and its key") from None
-    except OSError as error:
-        raise InputError(f"cannot read {settings.tls_cert} and {settings.tls_key}: {error.strerror}") from None
+def _server_context(settings: Settings) -> ssl.SSLContext | None:
+    if not settings.tls_cert:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    load_identity(context, settings.tls_cert, settings.tls_key)
     return context
 
 
@@ -145,9 +139,7 @@ async def _follow_renewals(context: ssl.SSLContext, settings: Settings, renewed:
         await asyncio.sleep(CERTIFICATE_CHECK_SECONDS)
         try:
             if (found := file.read_bytes()) != loaded:
-                # Tried apart first: a pair that is half replaced would spoil the context in use.
-                _load_certificate(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), settings)
-                _load_certificate(context, settings)
+                load_identity(context, file, settings.tls_key)
                 loaded = found
                 renewed()
                 _log.info("loaded a new certificate")

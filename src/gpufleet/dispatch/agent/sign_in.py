@@ -25,8 +25,9 @@ def trust(local: Local) -> ssl.SSLContext:
     context = ssl.create_default_context()
     if local.ca_file:
         try:
-            context.load_verify_locations(cadata=read_text(local.ca_file))
-        except (ssl.SSLError, ValueError, TypeError):
+            # The comments in a bundle may name its CAs in any script, which `cadata` refuses.
+            context.load_verify_locations(cadata=read_text(local.ca_file).encode("ascii", "ignore").decode())
+        except (ssl.SSLError, ValueError):
             raise InputError(f"{local.ca_file} holds no PEM certificate") from None
     return context
 

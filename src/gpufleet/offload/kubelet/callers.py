@@ -9,10 +9,11 @@ import structlog
 from aiohttp import web
 
 from gpufleet.api.config import ConfigMap
-from gpufleet.api.errors import FleetError, InputError
+from gpufleet.api.errors import FleetError
 from gpufleet.api.meta import Manifest
 from gpufleet.kube.client import Client
 from gpufleet.offload.kubelet.settings import Settings
+from gpufleet.tls import add_authority
 
 REMEMBER_SECONDS = 10
 MAX_REMEMBERED = 1000
@@ -32,10 +33,7 @@ class Callers:
     async def trust_authority(self) -> None:
         """Client certificates are checked against the given CA, or else against the API server's own client CA."""
         if file := self._settings.config.kubelet_http.ca_cert:
-            try:
-                self._tls.load_verify_locations(file)
-            except OSError as error:
-                raise InputError(f"cannot use KubeletHTTP.CaCert {file}: {error.strerror}") from None
+            add_authority(self._tls, file)
             return
         published = await self._client.get(ConfigMap, "extension-apiserver-authentication", "kube-system")
         if published and (authority := published.data.get("client-ca-file")):

@@ -16,10 +16,11 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from cryptography.x509.oid import NameOID
 from msgspec import field
 
-from gpufleet.api.errors import FleetError, InputError
+from gpufleet.api.errors import FleetError
 from gpufleet.api.meta import Condition, Kind, Model, Object, condition
 from gpufleet.kube.client import Client, path_of
 from gpufleet.offload.kubelet.settings import Settings
+from gpufleet.tls import load_identity
 
 CONDITION = "KubeletCertificateReady"
 DEFAULT_SIGNER = "kubernetes.io/kubelet-serving"
@@ -144,13 +145,8 @@ class Certificate:
             self.tls.load_cert_chain(certificate_file, key_file)
 
     def _load_given(self) -> None:
-        files = self._settings.config.kubelet_cert_file, self._settings.config.kubelet_key_file
-        try:
-            # A pair that is half replaced must not spoil the one in use.
-            for context in (ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self.tls):
-                context.load_cert_chain(*files, password="")
-        except OSError as error:
-            raise InputError(f"cannot use {' with '.join(files)}: {error.strerror}") from None
+        config = self._settings.config
+        load_identity(self.tls, config.kubelet_cert_file, config.kubelet_key_file)
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from gpufleet.api.errors import FleetError, InputError
 from gpufleet.files import read_token
 from gpufleet.offload import protocol
 from gpufleet.offload.kubelet.config import Config
+from gpufleet.tls import client_context, load_identity
 
 T = TypeVar("T")
 
@@ -147,14 +148,9 @@ def decoded(data: bytes, cls: type[T]) -> T:
 def _tls_context(config: Config) -> ssl.SSLContext:
     tls = config.tls
     authority = (tls.enabled and tls.ca_cert_file) or config.http.ca_cert
-    reading = authority
-    try:
-        context = ssl.create_default_context(cafile=authority or None)
-        if tls.enabled and tls.cert_file:
-            reading = f"{tls.cert_file} with {tls.key_file}"
-            context.load_cert_chain(tls.cert_file, tls.key_file, password="")
-    except OSError as error:
-        raise InputError(f"cannot use {reading}: {error.strerror}") from None
+    context = client_context(authority)
+    if tls.enabled and tls.cert_file:
+        load_identity(context, tls.cert_file, tls.key_file)
     if config.http.insecure and not (tls.enabled or authority):
         context.check_hostname = False
         context.verify_mode = ssl.CERT_NONE

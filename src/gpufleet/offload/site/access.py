@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from gpufleet.api.errors import FleetError, InputError
 from gpufleet.files import read_text
 from gpufleet.offload.site.config import Config, Tls, expanded
+from gpufleet.tls import add_authority, load_identity
 
 MAX_SOCKET_PATH = 107
 
@@ -59,13 +60,10 @@ def _tls(settings: Tls) -> ssl.SSLContext:
     if not (settings.cert_file and settings.key_file):
         raise InputError("TLS needs TLS.CertFile and TLS.KeyFile")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        context.load_cert_chain(expanded(settings.cert_file), expanded(settings.key_file), password="")
-        if settings.ca_file:
-            context.load_verify_locations(expanded(settings.ca_file))
-            context.verify_mode = ssl.CERT_REQUIRED
-    except OSError as error:
-        raise InputError(f"cannot load TLS.CertFile, KeyFile or CACertFile: {error}") from None
+    load_identity(context, expanded(settings.cert_file), expanded(settings.key_file))
+    if settings.ca_file:
+        add_authority(context, expanded(settings.ca_file))
+        context.verify_mode = ssl.CERT_REQUIRED
     return context
 
 

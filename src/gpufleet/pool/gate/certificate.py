@@ -6,6 +6,7 @@ from pathlib import Path
 import structlog
 
 from gpufleet.api.errors import InputError
+from gpufleet.tls import load_identity
 
 _log = structlog.get_logger()
 
@@ -35,14 +36,8 @@ class Certificate:
             return []
 
     def _load(self) -> ssl.SSLContext:
-        chain, key = self._files
         context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         # Lupine's client offers none, but its Python package's HTTP/2 probe does.
         context.set_alpn_protocols(["h2", "http/1.1"])
-        try:
-            context.load_cert_chain(chain, key, password=b"")
-        except ssl.SSLError:
-            raise InputError(f"{chain} and {key} are not a PEM certificate and its unencrypted key") from None
-        except OSError as error:
-            raise InputError(f"cannot read {chain} and {key}: {error.strerror}") from None
+        load_identity(context, *self._files)
         return context

@@ -1,0 +1,42 @@
+import re
+import ssl
+
+import pytest
+
+from gpufleet.api.errors import InputError
+from gpufleet.lab.pki import Authority
+from gpufleet.tls import add_authority, client_context, load_identity
+
+
+@pytest.fixture
+def issued(tmp_path, monkeypatch):
+    authority = Authority(tmp_path)
+    authority.issue("one", "one")
+    authority.issue("other", "other")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("chain", "key", "message"),
+    [
+        ("one.crt", "other.key", "one.crt and other.key: that is not a PEM certificate and its unencrypted key"),
+        ("one.key", "one.crt", "one.key and one.crt: that is not a PEM certificate"),
+        ("one.crt", "", "one.crt: that is not a PEM certificate"),
+        ("one.crt", "absent", "one.crt and absent: No such file or directory"),
+    ],
+)
+def test_a_pair_that_cannot_be_used_is_named(issued, chain, key, message):
+    with pytest.raises(InputError, match=re.escape(f"cannot use {message}")):
+        load_identity(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), chain, key)
+
+
+@pytest.mark.parametrize(("file", "cause"), [("ca.key", "it holds no PEM certificate"), ("absent", "No such file")])
+def test_a_ca_that_cannot_be_used_is_named(issued, file, cause):
+    for load in (client_context, lambda file: add_authority(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), file)):
+        with pytest.raises(InputError, match=f"cannot use {file} as a CA: {cause}"):
+            load(file)
+
+
+def test_a_given_ca_is_the_only_one_trusted(issued):
+    [trusted] = client_context("ca.crt").get_ca_certs()
+    assert trusted["subject"] == ((("commonName", "gpufleet-lab"),),)
