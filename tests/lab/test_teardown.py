@@ -69,6 +69,17 @@ def test_an_interrupted_up_leaves_nothing(new_lab, number):
     assert_nothing_left(new_lab, identifier, processes)
 
 
+def test_down_leaves_a_lab_that_is_starting_to_the_command_that_starts_it(new_lab):
+    with start_up(new_lab, "--simulated") as up:
+        wait_for("the control plane", new_lab.kubeconfig.exists, timeout=280)
+        identifier = lab_id(new_lab)
+        with pytest.raises(FleetError, match=r"already starting .* or interrupt it"):
+            new_lab.down()
+        up.terminate()
+        assert "Traceback" not in up.stderr.read()
+    assert_nothing_left(new_lab, identifier, set())
+
+
 def test_a_failed_up_says_why_and_leaves_nothing(new_lab):
     identifiers = []
     options = LabOptions(nodes=1, simulated=True, values={"image": {"repository": 7}})

@@ -43,20 +43,20 @@ class Lab:
 
         options.check()
         self._check_length(options)
-        with self._claimed():
+        with self._locked():
+            self._make_room()
             record = Record(secrets.token_hex(8), options)
             self._layout.record_file.write_bytes(msgspec.json.encode(record))
             try:
                 startup.start(self._layout, record, progress)
             except BaseException:
-                self.down()
+                self._remove()
                 raise
 
     def down(self) -> None:
         if self._has_record():
-            teardown.clear(self._layout)
-            with suppress(OSError):  # it may be a mount point, or in a directory that is not ours to change
-                self.directory.rmdir()
+            with self._locked():
+                self._remove()
 
     @property
     def running(self) -> bool:
@@ -138,6 +138,12 @@ class Lab:
         base = [] if self.simulated else busybox_layers()
         return Registry(self.registry).push(name, [*base, layer_of_files(files)], command=["sh"])
 
+    def _remove(self) -> None:
+        if self._has_record():
+            teardown.clear(self._layout)
+            with suppress(OSError):  # it may be a mount point, or in a directory that is not ours to change
+                self.directory.rmdir()
+
     def _known(self, node: str) -> str:
         names = self.options.node_names
         if node not in names:
@@ -161,8 +167,8 @@ class Lab:
             )
 
     @contextmanager
-    def _claimed(self) -> Iterator[None]:
-        """An empty private directory, which no other `up` can take meanwhile."""
+    def _locked(self) -> Iterator[None]:
+        """An `up` that lost its directory to a `down` would go on starting processes that nothing then finds."""
         try:
             self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
             lock = os.open(self.directory, os.O_RDONLY)
@@ -172,14 +178,19 @@ class Lab:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise FleetError(f"a lab is already starting in {self.directory}") from None
-            if self.running:
-                raise FleetError(f"a lab is already up in {self.directory}. `gpufleet lab down` removes it.")
-            if self._has_record():
-                teardown.clear(self._layout)  # what a crash or a restart of the host left
-            if any(self.directory.iterdir()):
-                raise InputError(f"{self.directory} holds other files. Set GPUFLEET_LAB_DIR to an empty or new path.")
-            self.directory.chmod(0o700)
+                raise FleetError(
+                    f"a lab is already starting in {self.directory}, or being removed. "
+                    "Wait for that command, or interrupt it."
+                ) from None
             yield
         finally:
             os.close(lock)
+
+    def _make_room(self) -> None:
+        if self.running:
+            raise FleetError(f"a lab is already up in {self.directory}. `gpufleet lab down` removes it.")
+        if self._has_record():
+            teardown.clear(self._layout)  # what a crash or a restart of the host left
+        if any(self.directory.iterdir()):
+            raise InputError(f"{self.directory} holds other files. Set GPUFLEET_LAB_DIR to an empty or new path.")
+        self.directory.chmod(0o700)
