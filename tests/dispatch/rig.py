@@ -6,11 +6,11 @@ import json
 
 import nats
 
-from gpufleet.api.core import Node
+from gpufleet.api.core import Namespace, Node
 from gpufleet.api.meta import Kind
 from gpufleet.api.workload import WorkloadRequest
 from gpufleet.dispatch import protocol
-from gpufleet.dispatch.agent.objects import InstancePod, Namespace
+from gpufleet.dispatch.agent.objects import InstancePod
 from gpufleet.dispatch.agent.run import run_agent
 from gpufleet.dispatch.agent.settings import Local
 from gpufleet.kube.client import ApiError, Client, path_of

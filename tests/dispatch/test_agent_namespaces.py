@@ -7,9 +7,9 @@ import pytest
 import yaml
 
 from gpufleet.api.batch import Job
-from gpufleet.api.core import Node
+from gpufleet.api.core import Namespace, Node
 from gpufleet.api.workload import WorkloadRequest
-from gpufleet.dispatch.agent.objects import InstancePod, Namespace, NetworkPolicy, PersistentVolume, VolumeClaim
+from gpufleet.dispatch.agent.objects import InstancePod, NetworkPolicy, PersistentVolume, VolumeClaim
 from gpufleet.kube.client import ApiError, Client, path_of
 from gpufleet.lab import programs
 from gpufleet.lab.control_plane import ControlPlane

@@ -103,6 +103,10 @@ class Pod(Object, kw_only=True):
         return is_true(self.status.conditions, "Ready")
 
 
+class Namespace(Object, kw_only=True):
+    KIND = Kind("v1", "Namespace", "namespaces")
+
+
 class Event(Object, kw_only=True):
     KIND = Kind("events.k8s.io/v1", "Event", "events")
     type: str = ""

@@ -27,6 +27,10 @@ def now() -> datetime:
     return datetime.now(UTC).replace(microsecond=0)
 
 
+def seconds_since(moment: datetime | None) -> float:
+    return (now() - (moment or now())).total_seconds()
+
+
 class Controller:
     def __init__(self, name: str, reconcile: Reconcile, *, workers: int = 1, max_backoff_seconds: float = 60) -> None:
         self.queue = WorkQueue(max_backoff_seconds)

@@ -6,6 +6,7 @@ from http import HTTPStatus
 
 from msgspec.structs import replace
 
+from gpufleet.api.core import Namespace
 from gpufleet.api.workload import Form, Instance, InstanceState, WorkloadRequest, WorkloadRequestStatus
 from gpufleet.dispatch import protocol
 from gpufleet.dispatch.agent import causes, evidence, progress
@@ -14,7 +15,7 @@ from gpufleet.dispatch.agent.causes import Ending
 from gpufleet.dispatch.agent.cluster import Cluster
 from gpufleet.dispatch.agent.hub import Hub, HubError
 from gpufleet.dispatch.agent.labels import INSTANCE, request_of
-from gpufleet.dispatch.agent.objects import InstancePod, Namespace
+from gpufleet.dispatch.agent.objects import InstancePod
 from gpufleet.dispatch.agent.progress import Sight
 from gpufleet.dispatch.agent.settings import Settings
 from gpufleet.dispatch.agent.writes import all_of

@@ -8,6 +8,7 @@ from collections.abc import Collection
 import msgspec
 
 from gpufleet.api.config import Secret
+from gpufleet.api.core import Namespace
 from gpufleet.api.meta import Manifest, Object
 from gpufleet.api.workload import Form, WorkloadRequest
 from gpufleet.dispatch.agent import storage
@@ -20,7 +21,6 @@ from gpufleet.dispatch.agent.helm import Chart, Helm
 from gpufleet.dispatch.agent.labels import AGENT, INSTANCE, labels_of
 from gpufleet.dispatch.agent.launch import Launch
 from gpufleet.dispatch.agent.model_cache import ModelCaches
-from gpufleet.dispatch.agent.objects import Namespace
 from gpufleet.dispatch.agent.placement import Placer, targets
 from gpufleet.dispatch.agent.pods import container_pod
 from gpufleet.dispatch.agent.settings import Settings

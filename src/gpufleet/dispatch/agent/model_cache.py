@@ -11,6 +11,7 @@ import structlog
 
 from gpufleet.api.batch import Job
 from gpufleet.api.config import Secret
+from gpufleet.api.core import Namespace
 from gpufleet.api.errors import FleetError
 from gpufleet.api.meta import Manifest, Object, is_true
 from gpufleet.api.names import GROUP, digest
@@ -20,11 +21,11 @@ from gpufleet.dispatch.agent.cache_writer import MIN_BYTES, writer_for, writer_o
 from gpufleet.dispatch.agent.caches import Caches
 from gpufleet.dispatch.agent.labels import AGENT
 from gpufleet.dispatch.agent.launch import Launch
-from gpufleet.dispatch.agent.objects import Namespace, PersistentVolume, VolumeAttachment, VolumeClaim
+from gpufleet.dispatch.agent.objects import PersistentVolume, VolumeAttachment, VolumeClaim
 from gpufleet.dispatch.agent.settings import Settings
 from gpufleet.dispatch.agent.writes import create_once, manifest, with_metadata
 from gpufleet.kube.client import ApiError
-from gpufleet.kube.controller import Controller, now
+from gpufleet.kube.controller import Controller, now, seconds_since
 from gpufleet.kube.process import Process
 
 CACHE = f"{GROUP}/model-cache"
@@ -155,10 +156,10 @@ class ModelCaches:
         if is_true(job.status.conditions, "Failed"):
             return await self._annotate(claim, STATE, FAILED)
         if not (done and claim.bound):
-            left = self._settings.timeouts.scheduling_seconds - _since(claim.metadata.creation_timestamp)
+            left = self._settings.timeouts.scheduling_seconds - seconds_since(claim.metadata.creation_timestamp)
             return None if claim.bound else left if left > 0 else await self._annotate(claim, STATE, FAILED)
         if not await self._hand_over(name, claim):
-            late = _since(done.last_transition_time) > HANDOVER_SECONDS
+            late = seconds_since(done.last_transition_time) > HANDOVER_SECONDS
             return await self._annotate(claim, STATE, FAILED) if late else 2
         metrics.cache_populated.inc()
         return await self._annotate(claim, STATE, READY)
@@ -184,7 +185,7 @@ class ModelCaches:
             return await self._annotate(claim, IDLE_SINCE, None) if idle_since else None
         if not idle_since:
             return await self._annotate(claim, IDLE_SINCE, now().isoformat())
-        if (left := self._options.idle_seconds - _since(datetime.fromisoformat(idle_since))) > 0:
+        if (left := self._options.idle_seconds - seconds_since(datetime.fromisoformat(idle_since))) > 0:
             return left
         if not (await self._home()).owns(claim):
             return None
@@ -206,7 +207,3 @@ class ModelCaches:
         """The change wakes the controller, so there is no time to return."""
         await self._claims.catch_up(await self._client.patch(claim, {"metadata": {"annotations": {key: value}}}))
         return None
-
-
-def _since(moment: datetime | None) -> float:
-    return (now() - (moment or now())).total_seconds()

@@ -122,10 +122,6 @@ class Cards(Object, kw_only=True):
     status: CardsStatus = field(default_factory=CardsStatus)
 
 
-class Namespace(Object, kw_only=True):
-    KIND = Kind("v1", "Namespace", "namespaces")
-
-
 class NetworkPolicy(Object, kw_only=True):
     KIND = Kind("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies")
 

@@ -5,10 +5,10 @@ import hashlib
 import structlog
 
 from gpufleet.api.config import Secret
+from gpufleet.api.core import Namespace
 from gpufleet.api.errors import FleetError
 from gpufleet.api.names import GROUP
 from gpufleet.dispatch.agent.caches import Caches
-from gpufleet.dispatch.agent.objects import Namespace
 from gpufleet.dispatch.agent.writes import create_once, manifest, with_metadata
 from gpufleet.dispatch.messages import MAX_MESSAGE_BYTES
 from gpufleet.kube.events import record_event

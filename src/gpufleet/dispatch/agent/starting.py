@@ -22,7 +22,7 @@ from gpufleet.dispatch.agent.settings import Settings
 from gpufleet.dispatch.agent.writes import all_of
 from gpufleet.dispatch.messages import Creation, decode, instance_ids
 from gpufleet.kube.client import ApiError
-from gpufleet.kube.controller import now
+from gpufleet.kube.controller import now, seconds_since
 
 # ICMS publishes a request before it stores it.
 UNKNOWN_REQUEST_SECONDS = 5 * 60
@@ -91,7 +91,7 @@ class Starter:
 
     async def _await_message(self, request: WorkloadRequest) -> float | None:
         """The agent was stopped between storing the request and its Secret, so the message is still in the queue."""
-        left = self._settings.timeouts.acknowledge_seconds - _age(request)
+        left = self._settings.timeouts.acknowledge_seconds - seconds_since(request.metadata.creation_timestamp)
         if left <= 0:
             return await self._hand_back(request, "its message was lost")
         await self._say(request, "AwaitingMessage", "The queue will deliver its message again.")
@@ -101,7 +101,8 @@ class Starter:
         try:
             await self._hub.take(request.spec)
         except HubError as error:
-            early = error.status == HTTPStatus.NOT_FOUND and _age(request) < UNKNOWN_REQUEST_SECONDS
+            age = seconds_since(request.metadata.creation_timestamp)
+            early = error.status == HTTPStatus.NOT_FOUND and age < UNKNOWN_REQUEST_SECONDS
             if error.status in (0, 401, 408, 429) or error.status >= 500 or early:
                 raise
             raise _Refused(str(error)) from None
@@ -201,7 +202,3 @@ class Starter:
     def _forget(self, request: WorkloadRequest) -> None:
         self._acknowledged_at.pop(request.name, None)
         self._failing_since.pop(request.name, None)
-
-
-def _age(request: WorkloadRequest) -> float:
-    return (now() - (request.metadata.creation_timestamp or now())).total_seconds()

@@ -6,13 +6,14 @@ import msgspec
 import structlog
 
 from gpufleet.api.config import Secret
+from gpufleet.api.core import Namespace
 from gpufleet.api.meta import Kind, Manifest, Object
 from gpufleet.api.names import GROUP, digest
 from gpufleet.dispatch.agent.caches import Caches
 from gpufleet.dispatch.agent.credentials import HELPER_ACCOUNT, helper_cron_job
 from gpufleet.dispatch.agent.labels import AGENT, request_of
 from gpufleet.dispatch.agent.network_policies import network_policies
-from gpufleet.dispatch.agent.objects import Namespace, NetworkPolicy
+from gpufleet.dispatch.agent.objects import NetworkPolicy
 from gpufleet.dispatch.agent.settings import Settings
 from gpufleet.dispatch.agent.writes import create_once, manifest, patiently, with_metadata
 from gpufleet.kube.client import ApiError, path_of

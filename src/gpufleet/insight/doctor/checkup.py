@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from gpufleet import __version__
+from gpufleet.api.core import Namespace
 from gpufleet.api.fleetpolicy import POLICY_NAME, FleetPolicy, Mode
 from gpufleet.api.gpunode import GPUNode
 from gpufleet.api.meta import Kind, Manifest, Object
@@ -22,10 +23,6 @@ from gpufleet.stack.discovery import discover
 from gpufleet.stack.observed import DaemonSet
 
 POD_SECURITY = "pod-security.kubernetes.io/enforce"
-
-
-class _Namespace(Object, kw_only=True):
-    KIND = Kind("v1", "Namespace", "namespaces")
 
 
 class _Account(Object, kw_only=True):
@@ -106,7 +103,7 @@ async def _check_accounts(sources: Sources, namespace: str) -> list[Finding]:
 
 
 async def _check_namespace(sources: Sources, name: str, pods_run: bool) -> list[Finding]:
-    found = await sources.get(_Namespace, name)
+    found = await sources.get(Namespace, name)
     if isinstance(found, Gap):
         return [unread("pod security", f"namespace {name}")]
     level = found.metadata.labels.get(POD_SECURITY) if found else None

@@ -2,8 +2,8 @@
 
 import asyncio
 
+from gpufleet.api.core import Namespace
 from gpufleet.api.errors import FleetError
-from gpufleet.api.meta import Kind, Object
 from gpufleet.kube.process import Process
 from gpufleet.offload.kubelet.callers import Callers
 from gpufleet.offload.kubelet.certificate import Certificate
@@ -18,14 +18,10 @@ from gpufleet.offload.kubelet.server import serving
 from gpufleet.offload.kubelet.settings import Settings
 
 
-class _Namespace(Object, kw_only=True):
-    KIND = Kind("v1", "Namespace", "namespaces")
-
-
 async def lead(process: Process, settings: Settings, link: Link) -> None:
     client = process.client
     process.readiness = lambda: ["filling its caches"]
-    if not (system := await client.get(_Namespace, "kube-system")):
+    if not (system := await client.get(Namespace, "kube-system")):
         raise FleetError("the cluster has no namespace kube-system")
     certificate = Certificate(client, settings)
     callers = Callers(client, settings, certificate.tls)
