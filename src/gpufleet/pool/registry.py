@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import random
-import ssl
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -18,11 +17,15 @@ from gpufleet import __version__
 from gpufleet.api.errors import FleetError, InputError
 from gpufleet.files import read_token
 from gpufleet.pool import protocol
+from gpufleet.tls import client_context
 
 T = TypeVar("T")
 
 RETRY_DELAYS = (0.5, 1, 2, 4)
 MAX_REPLY_BYTES = 64 << 20
+# aiohttp raises ValueError for a malformed proxy, and for a login that it cannot encode.
+HTTP_ERRORS = (aiohttp.ClientError, TimeoutError, ValueError)
+_UNSENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError, ValueError)
 
 
 class RegistryError(FleetError):
@@ -38,6 +41,24 @@ class RegistryError(FleetError):
 
 class NoRoomError(RegistryError):
     """The pool cannot give the GPUs now. The token is still good."""
+
+
+def cause_of(error: Exception) -> str:
+    """Fit for a pod's Events. aiohttp's own text often repeats a URL, with its password or signature."""
+    match error:
+        case aiohttp.ConnectionTimeoutError():
+            return "Connection timeout"
+        case TimeoutError():
+            return "timed out"
+        case OSError():
+            return str(error)
+        case aiohttp.ClientHttpProxyError():
+            return f"the proxy answered {error.status} {error.message}"
+        case ValueError():
+            return "its address or the proxy's is malformed, or has a login that cannot be sent"
+        case aiohttp.ClientResponseError(status=400):
+            return "the reply is not HTTP"
+    return type(error).__name__
 
 
 def claims_of(enrolment: protocol.Enrolment) -> protocol.ClientClaims:
@@ -71,11 +92,7 @@ class Registry:
         self._delays = delays
         self._timeout = aiohttp.ClientTimeout(total=30, sock_connect=connect_seconds)
         self._zone_ids: dict[str, str] = {}
-        try:
-            self._tls = ssl.create_default_context(cafile=ca_file) if ca_file else None
-        except OSError as error:
-            why = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
-            raise InputError(f"cannot use {ca_file} as the registry's CA: {why}") from None
+        self._tls = client_context(ca_file) if ca_file else None
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(headers={"User-Agent": f"gpufleet/{__version__}"}, timeout=self._timeout)
@@ -247,11 +264,9 @@ class Registry:
         except aiohttp.ClientConnectorCertificateError as error:
             said = f"the registry at {self.url} is not trusted: {error.certificate_error}"
             raise RegistryError(0, said, unsent=True) from None
-        except (aiohttp.ClientError, TimeoutError) as error:
-            cause = str(error).replace(token, "***") or "timed out"
-            unsent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
-            said = f"cannot reach the registry at {self.url}: {cause}"
-            raise RegistryError(0, said, passing=True, unsent=unsent) from None
+        except HTTP_ERRORS as error:
+            said = f"cannot reach the registry at {self.url}: {cause_of(error)}"
+            raise RegistryError(0, said, passing=True, unsent=isinstance(error, _UNSENT)) from None
         status = response.status
         if 200 <= status < 300:
             return bytes(data)

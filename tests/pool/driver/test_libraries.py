@@ -73,6 +73,14 @@ async def test_errors_show_no_password_or_signature(files, tmp_path):
     assert str(refusal.value) == f"cannot download {files.url}/absent: 404 Not Found"
 
 
+@pytest.mark.parametrize("login", ["user:hunter2€", "us%3Aer:hunter2"])
+async def test_a_login_that_cannot_be_sent_fails_claims_and_not_the_nodes_process(files, tmp_path, login):
+    async with cache(tmp_path, Pin("libcuda.so.1", files.url.replace("//", f"//{login}@"), "0" * 64)) as kept:
+        await kept.refresh()
+        with pytest.raises(FleetError, match=f"^cannot download {files.url}: .* is malformed"):
+            await kept.ready()
+
+
 async def test_a_download_without_end_is_stopped(files, tmp_path, monkeypatch):
     async def endless(request):
         await (response := web.StreamResponse()).prepare(request)

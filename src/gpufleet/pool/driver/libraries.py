@@ -20,6 +20,7 @@ from gpufleet.api.errors import FleetError
 from gpufleet.api.meta import Model
 from gpufleet.dra.files import PARTIAL_SUFFIX, replace_file
 from gpufleet.pool.driver.pins import Pin, pin_in_installer
+from gpufleet.pool.registry import HTTP_ERRORS, cause_of
 
 MAX_LIBRARY_MIB = 512
 MAX_INSTALLER_MIB = 1
@@ -138,10 +139,8 @@ class Libraries:
                     if max(size, response.content_length or 0) > limit_mib << 20:
                         raise FleetError(f"{_shown(url)} is larger than {limit_mib} MiB")
                     write(chunk)
-        except (aiohttp.ClientError, TimeoutError) as error:
-            # The text of other errors repeats the whole URL.
-            cause = error if isinstance(error, aiohttp.ClientConnectorError) else type(error).__name__
-            raise FleetError(f"cannot download {_shown(url)}: {cause}") from None
+        except HTTP_ERRORS as error:
+            raise FleetError(f"cannot download {_shown(url)}: {cause_of(error)}") from None
 
 
 def _shown(url: str) -> str:
