@@ -19,6 +19,7 @@ from gpufleet.api.resource import ResourceClaim, ResourceSlice
 from gpufleet.dra import protocol
 from gpufleet.hub.pool.tables import enrolments
 from gpufleet.kube.client import path_of
+from gpufleet.lab.pki import Authority
 from gpufleet.pool.driver.pins import Pin
 from gpufleet.pool.driver.run import ClientSettings, DriverOptions, PoolDriver
 from gpufleet.pool.registry import RegistryError
@@ -33,6 +34,14 @@ GUEST = {"apiVersion": "gpufleet.dev/v1alpha1", "kind": "PoolParameters", "guest
 
 def sha256(content):
     return hashlib.sha256(content).hexdigest()
+
+
+def ca_with_its_key(directory):
+    """One file with both, as some tools export a CA, and the certificate alone."""
+    certificate = Authority(directory / "pki").certificate
+    parts = ["friendlyName: Société\n".encode("latin-1"), certificate.with_suffix(".key").read_bytes()]
+    (file := directory / "ca.pem").write_bytes(b"".join([*parts, certificate.read_bytes()]))
+    return file, certificate.read_text()
 
 
 @asynccontextmanager

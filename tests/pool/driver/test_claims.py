@@ -14,11 +14,10 @@ from gpufleet.api.errors import FleetError
 from gpufleet.api.lease import LEASE_FINALIZER, server_label
 from gpufleet.api.pool import CLUSTER_ANNOTATION
 from gpufleet.api.resource import ResourceSlice
-from gpufleet.lab.pki import Authority
 from gpufleet.pool.driver import claims, run
 from gpufleet.pool.driver.run import ClientSettings
 from gpufleet.pool.registry import RegistryError
-from tests.pool.driver.rig import GUEST
+from tests.pool.driver.rig import GUEST, ca_with_its_key
 
 
 async def gpus_reached_with(pool, secret):
@@ -84,16 +83,16 @@ async def test_the_spec_has_no_hook_only_read_only_mounts_and_leaves_the_images_
     assert all(source.stat().st_mode & stat.S_IROTH for source in container.mounts.values())
 
 
-async def test_gates_with_tls_bring_the_private_ca_and_the_public_roots(pool):
+async def test_gates_with_tls_bring_the_private_ca_without_its_key_and_the_public_roots(pool):
     await pool.hub.serve("second", 4, pool.zone, endpoint="https://127.0.0.2:61000")
-    Authority(pool.directory / "pki")
-    node, claim = await pool.node(ca_file=pool.directory / "pki/ca.crt"), await pool.claim(*["h100"] * 5)
+    ca_file, certificate = ca_with_its_key(pool.directory)
+    node, claim = await pool.node(ca_file=ca_file), await pool.claim(*["h100"] * 5)
     await node.prepare(claim)
     container = node.container(claim)
     environment = container.environment()
     assert set(environment["LUPINE_SERVER"].split(",")) == {"127.0.0.1:61000", "https://127.0.0.2:61000"}
     bundle = container.file(environment["SSL_CERT_FILE"]).read_text()
-    assert (pool.directory / "pki/ca.crt").read_text() in bundle and certifi.contents() in bundle
+    assert certificate in bundle and certifi.contents() in bundle and "PRIVATE KEY" not in bundle
 
 
 async def test_after_a_reboot_the_spec_returns_while_the_registry_is_away(pool, node):

@@ -29,6 +29,7 @@ from gpufleet.pool.protocol import Target
 from gpufleet.pool.registry import RegistryError, claims_of
 from gpufleet.usage import remote
 from tests.chart.test_chart import rendered
+from tests.pool.driver.rig import ca_with_its_key
 from tests.pool.hub import running_hub
 from tests.support import CHART, ROOT, eventually, free_port, install_crds, kubectl, unique
 
@@ -326,15 +327,17 @@ async def test_a_pod_is_told_when_its_gpus_are_gone(world):
     ]
 
 
-async def test_a_guest_gets_its_own_token_for_the_same_gpu_and_it_ends_with_the_lease(world):
+async def test_a_guest_gets_its_own_token_for_the_same_gpu_and_it_ends_with_the_lease(world, tmp_path):
     gate = await world.hub.serve("n1", gpus=1, zone=world.zone)
     claim = await world.claim("h100-0", name=unique("vm").ljust(253, "x"))
     lease = await world.lease(claim, await world.node(), guest=True)
-    async with world.operator():
+    ca_file, certificate = ca_with_its_key(tmp_path)
+    async with world.operator(ca_file=ca_file):
         await world.reports(lease, "Written")
         secret = await world.client.get(Secret, guest_secret_name(claim.name), "default")
         assert lease.owns(secret)
         files = {name: data.decode() for name, data in secret.data.items()}
+        assert files["ca.crt"] == certificate
         guest = await world.hub.node.redeem(files["enrollment-token"], "")
         assert files["lupine.env"] == f"LUPINE_SERVER={gate.endpoint}\nLUPINE_SESSION={guest.auth_token}\n"
         assert claims_of(guest).client_id != lease.spec.client_id

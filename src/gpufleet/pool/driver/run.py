@@ -27,8 +27,10 @@ from gpufleet.pool.driver.pins import OptionalUrl, Pin, pins_for
 from gpufleet.pool.driver.store import Store
 from gpufleet.pool.registry import Registry
 from gpufleet.pool.transports import Transport
+from gpufleet.pool.transports.authority import certificates_in
 from gpufleet.pool.transports.lupine import Lupine
 from gpufleet.pool.transports.thunder import Thunder
+from gpufleet.tls import add_authority
 
 WARMING_SECONDS = 3600
 # All attempts to connect end within ENROL_SECONDS, so that a prepare can name the cause and knows that it sent nothing.
@@ -90,7 +92,7 @@ class PoolDriver:
         installer = settings.install_url if options.transport == "thunder" else ""
         tls = ssl.create_default_context()
         if options.ca_file:
-            tls.load_verify_locations(options.ca_file)
+            add_authority(tls, options.ca_file)
         downloads = aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=tls), trust_env=True)
         async with self._registry, downloads:
             try:
@@ -104,7 +106,9 @@ class PoolDriver:
     def _transport(self) -> Transport:
         options = self._options
         # A container's whole process trusts this bundle, so it has the public roots too.
-        bundle = b"\n".join(file.read_bytes() for file in (Path(certifi.where()), options.ca_file) if file)
+        bundle = Path(certifi.where()).read_bytes()
+        if options.ca_file:
+            bundle += b"\n" + certificates_in(options.ca_file.read_bytes())
         if options.transport == "thunder":
             return Thunder(self._registry.url, options.client.telemetry_url, bundle)
         return Lupine(platform.machine(), bundle)

@@ -9,7 +9,7 @@ from gpufleet.api.config import Secret
 from gpufleet.api.lease import GUEST_FINALIZER, GUEST_READY, GPULease
 from gpufleet.api.meta import condition, is_true
 from gpufleet.api.pool import guest_secret_name
-from gpufleet.files import read_text
+from gpufleet.files import read_bytes
 from gpufleet.kube.client import ApiError, Client
 from gpufleet.kube.finalizers import add_finalizer, remove_finalizer
 from gpufleet.kube.informer import Informer
@@ -18,6 +18,7 @@ from gpufleet.pool.operator.settings import PoolSettings
 from gpufleet.pool.operator.slices import LABELS
 from gpufleet.pool.protocol import Enrolment
 from gpufleet.pool.registry import Registry, RegistryError
+from gpufleet.pool.transports.authority import certificates_in
 
 # A guest may boot long after its pod has started.
 TOKEN_SECONDS = 86400
@@ -103,7 +104,9 @@ class Guests:
 
     async def _files(self, lease: GPULease, token: str) -> dict[str, str]:
         settings, claim = self._settings, lease.spec.claim
-        files = {"enrollment-token": token} | ({"ca.crt": read_text(settings.ca_file)} if settings.ca_file else {})
+        files = {"enrollment-token": token}
+        if settings.ca_file:
+            files["ca.crt"] = certificates_in(read_bytes(settings.ca_file)).decode()
         if settings.thunder:
             return files | {"install-thunder-client.sh": thunder_script(settings.install_url, self._registry.url)}
         enrolment = await self._registry.redeem(token, f"{claim.namespace}/{claim.name}"[:245] + " (guest)")
