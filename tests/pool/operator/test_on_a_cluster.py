@@ -381,6 +381,28 @@ async def test_a_guest_secret_overwrites_no_namesake_and_stays_in_allowed_namesp
         await world.hub.enrol(taken.guest_mint_key, zone=world.zone)
 
 
+async def test_no_token_is_minted_for_a_guest_secret_that_the_cluster_refuses(world):
+    """Thunder's registry would mint another at each attempt, and recording it would start the next at once."""
+    await world.hub.serve("n1", zone=world.zone)
+    claim = await world.claim("h100-0")
+    lease = await world.lease(claim, await world.node(), guest=True)
+    kubeconfig, full = world.plane.kubeconfig, '{"status": {"hard": {"secrets": "0"}, "used": {"secrets": "0"}}}'
+    kubectl(kubeconfig, "create", "quota", "full", "--hard=secrets=0")
+    try:
+        kubectl(kubeconfig, "patch", "quota", "full", "--subresource=status", "--type=merge", f"--patch={full}")
+        probe = ("create", "secret", "generic", "probe", "--dry-run=server")
+        await eventually(lambda: "exceeded quota" in kubectl(kubeconfig, *probe, check=False).stderr)
+        async with world.operator():
+            await world.reports(lease, "Refused")
+            status = (await world.client.get(GPULease, lease.name)).status
+            assert "exceeded quota: full" in status.conditions[0].message
+            assert (status.guest_token_id, await world.clients()) == ("", [lease.mint_key])
+            kubectl(kubeconfig, "delete", "quota", "full")
+            await world.reports(lease, "Written")
+    finally:
+        kubectl(kubeconfig, "delete", "quota", "full", "--ignore-not-found")
+
+
 async def test_without_the_lease_crd_the_pool_is_published_and_reaping_starts_later(world, monkeypatch):
     monkeypatch.setattr(remote, "ABSENT_POLL_SECONDS", 0.1)
     crd = CHART / "crds/gpuleases.gpufleet.dev.yaml"

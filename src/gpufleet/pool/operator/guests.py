@@ -7,7 +7,7 @@ import msgspec
 
 from gpufleet.api.config import Secret
 from gpufleet.api.lease import GUEST_FINALIZER, GUEST_READY, GPULease
-from gpufleet.api.meta import condition, is_true
+from gpufleet.api.meta import Manifest, condition, is_true
 from gpufleet.api.pool import guest_secret_name
 from gpufleet.files import read_bytes
 from gpufleet.kube.client import ApiError, Client
@@ -16,7 +16,7 @@ from gpufleet.kube.informer import Informer
 from gpufleet.pool.operator.conditions import set_condition
 from gpufleet.pool.operator.settings import PoolSettings
 from gpufleet.pool.operator.slices import LABELS
-from gpufleet.pool.protocol import Enrolment
+from gpufleet.pool.protocol import Enrolment, token_id_for
 from gpufleet.pool.registry import Registry, RegistryError
 from gpufleet.pool.transports.authority import certificates_in
 
@@ -59,12 +59,15 @@ class Guests:
             if existing and not lease.owns(existing):
                 return await self._fail(lease, "NameTaken", f"the Secret {existing.key} belongs to something else")
             if not existing:
+                owners = [msgspec.to_builtins(lease.as_owner())]
+                secret = {
+                    "metadata": {"name": name, "namespace": namespace, "labels": LABELS, "ownerReferences": owners}
+                }
+                if refusal := await self._refusal_of(secret):
+                    return await self._fail(lease, "Refused", refusal)
                 lease = await add_finalizer(self._client, lease, GUEST_FINALIZER)
                 lease, token = await self._mint(lease)
-                metadata = {"name": name, "namespace": namespace, "labels": LABELS}
-                owned = {"ownerReferences": [msgspec.to_builtins(lease.as_owner())]}
-                files = await self._files(lease, token)
-                await self._client.create(Secret, {"metadata": metadata | owned, "stringData": files})
+                await self._client.create(Secret, secret | {"stringData": await self._files(lease, token)})
         except RegistryError as error:
             return await self._fail(lease, "RegistryFailed", str(error))
         except ApiError as error:
@@ -89,15 +92,25 @@ class Guests:
                 raise
         return await remove_finalizer(self._client, lease, GUEST_FINALIZER)
 
+    async def _refusal_of(self, secret: Manifest) -> str:
+        """By a quota or a policy. It is asked first, as Thunder's registry mints another token at each attempt."""
+        try:
+            await self._client.create(Secret, secret, dry_run=True)
+        except ApiError as error:
+            if error.status not in (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY):
+                raise
+            return str(error)
+        return ""
+
     async def _mint(self, lease: GPULease) -> tuple[GPULease, str]:
         spec, key, earlier = lease.spec, lease.guest_mint_key, lease.status.guest_token_id
+        if earlier not in ("", token_id_for(key)):  # Thunder's, which cannot be had again
+            await self._registry.revoke(key=key, token_id=earlier)
         terms = (spec.zone, spec.gpu_type, spec.gpu_count)
         token = await self._registry.mint(
             *terms, key=key, group=spec.claim.uid, owner=self._settings.cluster, seconds=TOKEN_SECONDS
         )
         if earlier != token.enrollment_token_id:
-            if earlier:  # Thunder's registry mints another each time
-                await self._registry.revoke(key=key, token_id=earlier)
             status = msgspec.structs.replace(lease.status, guest_token_id=token.enrollment_token_id)
             lease = await self._client.replace_status(lease, status)
         return lease, token.enrollment_token
