@@ -92,6 +92,8 @@ class Registry:
         self._delays = delays
         self._timeout = aiohttp.ClientTimeout(total=30, sock_connect=connect_seconds)
         self._zone_ids: dict[str, str] = {}
+        # By their token's id. Deleting a token names its client once, and revoking that may then fail.
+        self._unrevoked_clients: dict[str, str] = {}
         self._tls = client_context(ca_file) if ca_file else None
 
     async def __aenter__(self) -> Self:
@@ -177,12 +179,15 @@ class Registry:
             await self._send("POST", f"/clients/{_segment(client_id)}/revoke", tolerate=(404, 410))
         # An id that comes from the key means nothing to Thunder's, which may call it malformed.
         gone = (404, 410) if token_id else (400, 404, 410, 422)
-        path = f"/enrollment-tokens/{_segment(token_id or protocol.token_id_for(key))}/node"
-        reply = await self._send("DELETE", path, tolerate=gone)
+        token_id = token_id or protocol.token_id_for(key)
+        reply = await self._send("DELETE", f"/enrollment-tokens/{_segment(token_id)}/node", tolerate=gone)
         with suppress(msgspec.DecodeError):
             deleted = msgspec.json.decode(reply, type=protocol.DeletedToken)
             if deleted.client_id and deleted.client_id != client_id:
-                await self._send("POST", f"/clients/{_segment(deleted.client_id)}/revoke", tolerate=(404, 410))
+                self._unrevoked_clients[token_id] = deleted.client_id
+        if named := self._unrevoked_clients.get(token_id):
+            await self._send("POST", f"/clients/{_segment(named)}/revoke", tolerate=(404, 410))
+            self._unrevoked_clients.pop(token_id, None)
 
     async def discover(self, auth_token: str) -> protocol.Client:
         """Where a client's GPUs are now. 401 once it is revoked."""

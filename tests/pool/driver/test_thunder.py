@@ -16,7 +16,7 @@ from tests.support import unique
 class Hosted:
     def __init__(self, zone):
         self.zone, self.tokens, self.spent, self.clients = zone, {}, set(), set()
-        self.loses_reply = False
+        self.loses_reply = self.too_busy_to_revoke = False
         self.app = web.Application()
         self.app.add_routes(
             [
@@ -54,6 +54,8 @@ class Hosted:
         return web.json_response({"enrollmentTokenId": name, "clientId": f"client-{name}" * (name in self.spent)})
 
     async def revoke(self, request):
+        if self.too_busy_to_revoke:
+            raise web.HTTPTooManyRequests
         self.clients.discard(request.match_info["id"])
         return web.json_response({})
 
@@ -101,11 +103,39 @@ async def test_a_pod_gets_the_library_and_its_configuration(pool, hosted):
     assert (hosted.tokens, hosted.clients, await pool.leftovers()) == ({}, set(), [])
 
 
+async def test_the_hosts_files_are_found_through_the_hosts_own_links(pool, hosted):
+    node, claim, libraries = hosted.node, await pool.claim(), "/usr/lib/x86_64-linux-gnu"
+    links = {
+        f"{libraries}/libcuda.so.1": "/etc/alternatives/libcuda",
+        "/etc/alternatives/libcuda": f"{libraries}/current",
+        f"{libraries}/current": "libcuda.so.610",
+        f"{libraries}/libnvidia-ml.so.1": "libnvidia-ml.so.1",
+        "/usr/bin/nvidia-smi": "/usr/bin/env",  # this process has it, and the host does not
+    }
+    for path, target in links.items():
+        (link := node.root / path[1:]).parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(target)
+    (node.root / libraries[1:] / "libcuda.so.610").touch()
+    await node.prepare(claim)
+    assert [path for path in node.container(claim).mounts if path.startswith("/usr")] == [f"{libraries}/libcuda.so.1"]
+    await node.unprepare(claim)
+
+
 async def test_a_spent_token_fails_the_claim_and_its_client_is_revoked(pool, hosted):
     claim, hosted.loses_reply = await pool.claim(), True
     with pytest.raises(FleetError, match="token already used"):
         await hosted.node.prepare(claim)
     assert (hosted.tokens, hosted.clients, await pool.leftovers()) == ({}, set(), [])
+
+
+async def test_a_client_that_only_its_deleted_token_named_is_revoked_at_the_next_attempt(pool, hosted):
+    claim, hosted.loses_reply, hosted.too_busy_to_revoke = await pool.claim(), True, True
+    with pytest.raises(FleetError, match="token already used"):
+        await hosted.node.prepare(claim)
+    assert (hosted.tokens, len(hosted.clients), len(await pool.leases())) == ({}, 1, 1)
+    hosted.too_busy_to_revoke = False
+    await hosted.node.tidy()
+    assert (hosted.clients, await pool.leftovers()) == (set(), [])
 
 
 async def test_a_client_whose_secret_was_lost_is_replaced(pool, hosted):

@@ -22,6 +22,7 @@ VERSION = 1
 # A process can have one session, and of two claims' mounts the runtime would silently keep the last. So each claim also
 # mounts something inside this read-only directory, where only its own name exists, and a second claim stops the start.
 GUARD = "/run/gpufleet/a-container-can-use-only-one-pool-claim"
+_MAX_LINKS = 40
 
 
 class _Versioned(Model):
@@ -80,7 +81,7 @@ class Store:
         mounts = {
             inside: files,
             **{path: files / each for path, each in staging.also_at.items()},
-            **{path: Path(path) for path in staging.host_files if (self._host_root / path.lstrip("/")).is_file()},
+            **{path: Path(path) for path in staging.host_files if _is_on_host(self._host_root, path)},
             GUARD: guard,
             f"{GUARD}/{name}": guard / name,
         }
@@ -125,6 +126,17 @@ class Store:
             return msgspec.json.decode(content, type=Record)
         except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
             return None
+
+
+def _is_on_host(host_root: Path, path: str) -> bool:
+    """Debian's driver is behind absolute links, which would otherwise lead into this container."""
+    file = host_root / path.lstrip("/")
+    for _ in range(_MAX_LINKS):
+        if not file.is_symlink():
+            return file.is_file()
+        target = file.readlink()
+        file = host_root / target.relative_to("/") if target.is_absolute() else file.parent / target
+    return False
 
 
 def _device_names(demand: Demand) -> list[str]:
