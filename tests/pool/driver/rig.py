@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import json
 import platform
+import socket
 import subprocess
 from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -45,12 +46,13 @@ def ca_with_its_key(directory):
 
 
 @asynccontextmanager
-async def serving(app):
+async def serving(app, listener=None):
+    listener = listener or socket.create_server(("127.0.0.1", 0))
     runner = web.AppRunner(app, shutdown_timeout=0.1)
     await runner.setup()
     try:
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
-        yield f"http://127.0.0.1:{runner.addresses[0][1]}"
+        await web.SockSite(runner, listener).start()
+        yield "http://{}:{}".format(*listener.getsockname())
     finally:
         await runner.cleanup()
 

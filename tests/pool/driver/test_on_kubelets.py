@@ -1,23 +1,32 @@
 """The whole pool, from the chart: n1 serves four GPUs, and the pods run on n2, which has none."""
 
 import base64
+import ctypes
 import json
 import re
 import shlex
+import socket
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import yaml
 
 from gpufleet.api.lease import LEASE_FINALIZER, lease_name
 from gpufleet.api.pool import POOL_DRIVER, guest_secret_name
+from gpufleet.lab.addons.pool import ZONE
 from gpufleet.lab.api_reader import is_ready
 from gpufleet.lab.images.layers import busybox_layers, layer_of_files
 from gpufleet.lab.images.registry import Registry
+from gpufleet.lab.layout import HOST_ROOT, Layout
 from gpufleet.lab.options import LabOptions
+from gpufleet.lab.real.linux import CLONE_NEWNET
 from gpufleet.lab.real.network import HUB_ADDRESS
 from gpufleet.pool.driver.store import GUARD
 from gpufleet.pool.registry import Registry as PoolRegistry
-from tests.pool.driver.rig import GUEST
+from tests.pool.driver.rig import GUEST, serving
+from tests.pool.driver.test_thunder import Hosted
 from tests.support import ROOT, eventually, gpufleet, kubectl, running_lab
 
 TEMPLATE, POD = yaml.safe_load_all((ROOT / "examples/pool-pod.yaml").read_text())
@@ -29,12 +38,31 @@ try:
 except Refused:
     print("refused")
 """
+THUNDERS_CLIENT = (
+    "import json, os; print(os.environ['LUPINE_STAND_IN'], json.load(open('/etc/thunder/config.json'))['clientId'])"
+)
 
 
 @pytest.fixture(scope="module")
 def lab():
     with running_lab(LabOptions(nodes=0, simulated=False, addons=("pool",))) as lab:
         yield lab
+
+
+def listener_inside(lab, port=0):
+    """On the lab's private network. A socket stays in the namespace where it was made, so a thread goes there."""
+    with socket.socket(socket.AF_UNIX) as control:
+        control.connect(str(Layout(lab.directory).control_socket))
+        control.sendall(b'["ping"]\n')
+        supervisor, _, _ = struct.unpack("3i", control.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+
+    def listen():
+        with Path(f"/proc/{supervisor}/ns/net").open() as network:
+            assert ctypes.CDLL(None).setns(network.fileno(), CLONE_NEWNET) == 0
+        return socket.create_server((HUB_ADDRESS, port))
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(listen).result()
 
 
 class Cluster:
@@ -195,34 +223,61 @@ async def test_a_revoked_token_is_in_the_pods_events_and_leaves_nothing(cluster)
     assert cluster.leftovers() == []
 
 
-async def test_an_unreachable_registry_and_a_wrong_digest_are_in_the_pods_events_and_leave_nothing(cluster):
-    """The last on this lab, as the node keeps the wrong settings."""
-    system = "--namespace=gpufleet-system"
+async def test_a_spent_token_a_registry_that_is_away_and_a_wrong_digest_each_fail_one_claim_alone(cluster):
+    """Only Thunder's registry has spent tokens. The last on this lab, as the node keeps these settings."""
+    system, hosted = "--namespace=gpufleet-system", Hosted(ZONE)
     [daemons] = cluster.items("daemonsets", system, "--field-selector=metadata.name=gpufleet-node")
     [settings] = cluster.items("configmaps", system, "--field-selector=metadata.name=gpufleet-pool-client")
+    [pin] = json.loads(settings["data"]["client.json"])["libraries"]
+    right = pin["sha256"].removeprefix("sha256:")
 
-    async def restart_with(*changed):
+    async def restart_with(digest, *changed):
+        client = {"libraries": [pin | {"name": "libthunder.so", "sha256": digest}]}
+        changed = [settings | {"data": {"client.json": json.dumps(client)}}, *changed]
         node = ("pods", system, "-l=app.kubernetes.io/component=node", "--field-selector=spec.nodeName=n2")
         cluster.kubectl("replace", "--validate=false", "-f-", input=yaml.safe_dump_all(changed))
         cluster.kubectl("delete", *node)
         await eventually(lambda: any(map(is_ready, cluster.items(*node))), timeout=200)
 
-    # Nothing listens on this port of the lab's private network.
-    closed = f"https://{HUB_ADDRESS}:9"
-    del daemons["metadata"]["resourceVersion"]
-    daemons["spec"]["updateStrategy"] = {"type": "OnDelete"}
-    daemons["spec"]["template"]["spec"]["containers"][0]["args"].append(f"--pool-registry={closed}")
-    await restart_with(daemons)
-    cluster.start("cut-off")
-    await cluster.event("cut-off", f"cannot reach the registry at {closed}")
-    assert cluster.leftovers() == []
+    def everything():
+        staged = {path: path.read_bytes() for path in cluster.plugin.glob("claims/*/files/*")}
+        return cluster.leftovers(), staged, set(hosted.tokens), set(hosted.clients)
 
-    [right] = re.findall(r'"sha256":"sha256:(\w+)"', text := settings["data"]["client.json"])
-    await restart_with(settings | {"data": {"client.json": text.replace(f'"sha256:{right}"', f'"{"0" * 64}"')}})
-    cluster.start("unlucky")
-    await cluster.event("unlucky", rf"libcuda.so.1 from \S+ has the digest {right}, not 0{{64}}")
-    assert cluster.leftovers() == []
-    assert {each.name for each in cluster.plugin.glob("libraries/*")} <= {right}
+    async def fails_alone(pod, cause):
+        cluster.start(pod)
+        await cluster.event(pod, cause)
+        # The kubelet may be trying again just now.
+        await eventually(lambda: everything() == before)
+        cluster.kubectl("delete", "pod", pod, "--wait=false")
+
+    # The runtime mounts from the node's own root, which lacks the stand-in machine's programs.
+    cluster.lab.node_path("n2", f"{HOST_ROOT}/usr/bin/nvidia-smi").unlink()
+    listener = listener_inside(cluster.lab)
+    port = listener.getsockname()[1]
+    async with serving(hosted.app, listener) as url:
+        for each in (daemons, settings):
+            del each["metadata"]["resourceVersion"]
+        daemons["spec"]["updateStrategy"] = {"type": "OnDelete"}
+        arguments = daemons["spec"]["template"]["spec"]["containers"][0]["args"]
+        arguments += [f"--pool-registry={url}", "--pool-transport=thunder"]
+        await restart_with(right, daemons)
+        cluster.start("neighbour", command=["python3", "-u", "-c", f"{THUNDERS_CLIENT}; import time; time.sleep(3600)"])
+        seen = (await cluster.log("neighbour")).split()
+        assert seen == ["loaded", *hosted.clients] and len(hosted.clients) == 1
+        before, hosted.loses_reply = everything(), True
+        await fails_alone("spent", "answered 401: token already used")
+        assert len(hosted.spent) > 1
+
+    await fails_alone("cut-off", f"cannot reach the registry at {url}")
+
+    async with serving(hosted.app, listener_inside(cluster.lab, port)):
+        await restart_with("0" * 64)
+        await fails_alone("unlucky", rf"libthunder.so from \S+ has the digest {right}, not 0{{64}}")
+        assert {each.name for each in cluster.plugin.glob("libraries/*")} == {right}
+        assert cluster.python("neighbour", THUNDERS_CLIENT).split() == seen
+        # Waiting in kubectl would keep this process from answering as the registry.
+        cluster.kubectl("delete", "pod", "neighbour", "--wait=false")
+        await eventually(lambda: everything() == ([], {}, set(), set()))
 
 
 @pytest.mark.thorough
