@@ -143,6 +143,16 @@ def test_the_gpus_of_a_stopped_plugins_pods_are_not_handed_out_again(users, allo
     assert machine.settle(spec())[ALLOCATOR_LABEL] == allocator
 
 
+def test_a_node_that_was_taken_out_of_the_pool_is_not_put_back_when_it_leaves_the_stack():
+    machine = Machine()
+    machine.labels[ALLOCATOR_LABEL] = "pool"
+    assert machine.settle(spec())[ALLOCATOR_LABEL] == "pool"
+    machine.labels[ALLOCATOR_LABEL] = "gpufleet"
+    given = Circumstances(NOW, answers={Question.USERS: []})
+    changes = decide(machine.view(spec(nodeSelector={"other": "nodes"})), given).patch["metadata"]["labels"]
+    assert changes[DRIVER] is None and ALLOCATOR_LABEL not in changes
+
+
 def test_a_failure_closes_the_gate_before_the_next_node_can_drain():
     keeper, state = NodeKeeper(SimpleNamespace(client=None), None, lambda _: None), StackState("uid", gate=Gate.OPEN)
     keeper._note("gpus", state, "a", report(NodeState.WORKING))

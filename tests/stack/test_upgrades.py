@@ -4,9 +4,11 @@ import pytest
 
 from gpufleet.api.core import Node, Pod
 from gpufleet.api.gpunode import GPUNode
+from gpufleet.api.lease import GPULease, server_label
 from gpufleet.api.names import ALLOCATOR_LABEL
 from gpufleet.api.nodehold import NodeHold
 from gpufleet.api.stack import labels
+from gpufleet.api.stack.resource import GPUStack
 from tests.holds import objects
 from tests.oci.registries import running_registry
 from tests.stack.rig import PATIENCE, message, nvidia, reason
@@ -202,6 +204,45 @@ async def test_the_allocator_changes_node_by_node_and_a_plugins_zero_is_removed(
         assert found.metadata.labels[ALLOCATOR_LABEL] == "gpufleet"
     assert seen == ["gpufleet", "none", "devicePlugin", "none", "gpufleet"]
     assert (stacks.actors.most_closed, stacks.actors.loads) == (1, loads)
+
+
+async def test_the_pools_clients_count_as_a_serving_nodes_users_and_jobs(stacks):
+    async def client_of(server, **options):
+        pod = await stacks.pod("elsewhere", **options)
+        lease = objects.lease(pod.name, "claim", server, 0)
+        lease["metadata"]["labels"] = {server_label(server): "true"}
+        lease["spec"]["consumers"] = [{"name": pod.name, "uid": pod.metadata.uid}]
+        return pod, await stacks.client.create(GPULease, lease)
+
+    await stacks.gpu_node("n1", labels={ALLOCATOR_LABEL: "pool"})
+    await stacks.set_status(GPUNode, "n1", {"conditions": objects.gpu_status(allocating=False)["conditions"]})
+    job, lease = await client_of("n1", labels={"job": "long"})
+    await stacks.pod("elsewhere", "another-job", labels={"job": "long"})
+
+    # It joins with a client at work, so its driver waits for a hold, and the drain for the job.
+    await stacks.stack(allocator="devicePlugin", upgrade={"waitForJobs": {"podSelector": "job=long"}})
+    await stacks.until_stack(names(job))
+    assert (stacks.versions("n1"), stacks.actors.evicted) == ([""], [])
+    await stacks.set_status(Pod, job.name, {"phase": "Succeeded"}, "default")
+    await stacks.client.delete(lease)
+    await stacks.label("n1", {"look-again": "now"})
+    await stacks.until_stack("Validated")
+
+    # It is given to the vendor's plugin, which starts only when the last lease has gone.
+    pod, lease = await client_of("n1")
+    await stacks.label("n1", {ALLOCATOR_LABEL: "vendor"})
+    await eventually(lambda: stacks.actors.evicted == [pod.name], PATIENCE)
+    await stacks.until(await stacks.client.get(NodeHold, "n1-nvidia-stack-drain"), "Draining", "Leased")
+    assert "device-plugin" not in stacks.actors.operands("n1")
+    await stacks.client.delete(lease)
+    await eventually(lambda: "device-plugin" in stacks.actors.operands("n1"), PATIENCE)
+
+    # A deleted stack leaves the driver under a client.
+    pod, lease = await client_of("n1")
+    await stacks.client.delete(await stacks.client.get(GPUStack, "gpus"))
+    await stacks.until_stack(lambda status: pod.name in message(status))
+    assert stacks.versions("n1") == [OLD]
+    await stacks.client.delete(lease)
 
 
 async def test_case_5_every_holder_of_a_gpu_goes_or_is_named_and_the_plugin_outlives_them(stacks):

@@ -86,7 +86,8 @@ def leaving_patch(view: NodeView) -> Manifest:
     if not _other_vendors(view):
         labels |= dict.fromkeys(names.PREFIX + facet for facet in FACETS)
         annotations[RELEASE_ANNOTATION] = None
-        if not view.pooled:
+        # Only a person takes a node out of the pool, or puts it back.
+        if not view.pooled and record.allocator_before != Allocator.POOL:
             labels[ALLOCATOR_LABEL] = record.allocator_before or None
     return _patch(view.node, labels, annotations)
 

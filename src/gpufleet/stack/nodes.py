@@ -7,6 +7,7 @@ import msgspec
 import structlog
 
 from gpufleet.api.core import UNFINISHED, Node, Pod
+from gpufleet.api.meta import is_true
 from gpufleet.api.nodehold import NodeHold
 from gpufleet.api.resource import ResourceClaim
 from gpufleet.kube.client import ApiError, path_of
@@ -20,7 +21,8 @@ from gpufleet.stack.report import Report, report_on
 from gpufleet.stack.state import StackState, World
 from gpufleet.stack.step import Circumstances, Gate, Question, Step
 from gpufleet.stack.view import NodeView
-from gpufleet.usage.users import Occupants, claim_keys, find_usage
+from gpufleet.usage.remote import look_up_users
+from gpufleet.usage.users import Occupants, RemoteUser, claim_keys, find_usage
 
 WORKERS = 16
 POLL_SECONDS = 5
@@ -142,8 +144,20 @@ class NodeKeeper:
         return list(await self._client.pick(Pod, labels=labels, fields=f"spec.nodeName={node},{UNFINISHED}"))
 
     async def _jobs(self, view: NodeView) -> list[str]:
-        jobs = view.site.stack.spec.upgrade.wait_for_jobs
-        return sorted(f"pod {pod.key}" for pod in await self._pods(view.node.name, jobs.pod_selector)) if jobs else []
+        if (jobs := view.site.stack.spec.upgrade.wait_for_jobs) is None:
+            return []
+        found = await self._pods(view.node.name, jobs.pod_selector)
+        remote = {pod.key: pod.spec.node_name for user in await self._remote(view.node.name) for pod in user.pods}
+        for node in set(remote.values()) - {view.node.name}:
+            found += [pod for pod in await self._pods(node, jobs.pod_selector) if pod.key in remote]
+        return sorted(f"pod {pod.key}" for pod in found)
+
+    async def _remote(self, node: str) -> list[RemoteUser]:
+        """Whatever its label says, as clients outlast that. gpufleet hands out GPUs only once they have gone."""
+        gpu_node = self._world.fleet.gpu_nodes.get(node)
+        if gpu_node and is_true(gpu_node.status.conditions, "Allocating"):
+            return []
+        return await look_up_users(self._client, node)
 
     async def users(self, node: str) -> list[str]:
         pods = await self._pods(node)
@@ -153,4 +167,7 @@ class NodeKeeper:
             if claim := await self._client.get(ResourceClaim, name, namespace):
                 claims[key] = claim
         uses = find_usage(Occupants(pods, claims), None, None).pods
-        return sorted(f"pod {pod.key}, which {uses[pod.metadata.uid]}," for pod in pods if pod.metadata.uid in uses)
+        found = [f"pod {pod.key}, which {uses[pod.metadata.uid]}," for pod in pods if pod.metadata.uid in uses]
+        for user in await self._remote(node):
+            found += [f"pod {pod.key}, a client of the pool," for pod in user.pods] or [f"GPULease {user.lease.name}"]
+        return sorted(found)

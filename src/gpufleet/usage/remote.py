@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from http import HTTPStatus
 
 from gpufleet.api.core import Pod
-from gpufleet.api.lease import GPULease
+from gpufleet.api.lease import GPULease, server_label
 from gpufleet.api.resource import ResourceClaim
 from gpufleet.kube.client import ApiError, Client
 from gpufleet.kube.informer import Informer
@@ -50,6 +50,17 @@ async def read_users(client: Client, node: str, leases: Sequence[GPULease]) -> l
     keys = {key for lease in leases for key in _consumers(lease, claims)}
     pods = await asyncio.gather(*(client.get(Pod, *reversed(key.split("/"))) for key in keys))
     return remote_users(node, leases, claims, {pod.key: pod for pod in pods if pod})
+
+
+async def look_up_users(client: Client, node: str) -> list[RemoteUser]:
+    """For a caller that asks too seldom to keep `Leases`."""
+    try:
+        leases = await client.pick(GPULease, labels=server_label(node))
+    except ApiError as error:
+        if error.status != HTTPStatus.NOT_FOUND:
+            raise
+        return []
+    return await read_users(client, node, leases)
 
 
 class Leases(Informer[GPULease]):
