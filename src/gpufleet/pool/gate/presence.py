@@ -240,7 +240,9 @@ class Presence:
     async def _back_off(self, failures: int) -> None:
         ceiling = MAX_BEAT_BACKOFF_SECONDS if self._record.auth_token else MAX_ENROL_BACKOFF_SECONDS
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._hurry.wait(), backoff_seconds(failures + 4, ceiling))
+            # Not wait_for, which may swallow the cancellation that stops the gate.
+            async with asyncio.timeout(backoff_seconds(failures + 4, ceiling)):
+                await self._hurry.wait()
 
     async def _await_news(self, stance: _Stance) -> None:
         """Long polls, until one fails or there is something to tell or ask."""
