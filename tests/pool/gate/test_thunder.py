@@ -8,7 +8,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from gpufleet.pool.gate.thunder import Patience, Status
-from tests.pool.gate.rig import admitted_hold, until_clients
+from tests.pool.gate.rig import admitted_hold, until_clients, until_offered
 from tests.support import eventually
 
 TRANSIENT = {"service": {"active": "active"}, "localApi": {"healthy": True}, "config": {"authTokenConfigured": True}}
@@ -87,3 +87,16 @@ async def test_it_enrols_once_restarts_what_fails_and_stays_off_a_held_node(node
     await node.client.delete(hold)
     await gate.until_readiness("ok")
     assert calls.read_text().splitlines() == ["install", f"1 up --ip 127.0.0.1 --zone a --node-name {node.name}"]
+
+    # The transport changes to Lupine, and their server goes on.
+    gate.kill()
+    cgroup = node.machine.root / "proc/4000000/cgroup"
+    cgroup.parent.mkdir()
+    cgroup.write_text("0::/../../system.slice/thunderd.service\n")
+    await gate.start(until="systemctl stop thunderd")
+    hold = await admitted_hold(node, 0)
+    await until_clients(node, "thunderd")
+    assert not await hub.admin.hosts(await hub.admin.zone_id("a"))
+    cgroup.unlink()
+    await until_clients(node)
+    await until_offered(hub, node, 1, 2, 3)

@@ -9,6 +9,7 @@ import structlog
 from gpufleet.api.errors import FleetError
 from gpufleet.kube.backoff import backoff_seconds
 from gpufleet.kube.process import Process
+from gpufleet.pool.gate import thunder
 from gpufleet.pool.gate.certificate import Certificate
 from gpufleet.pool.gate.front import Front, listen
 from gpufleet.pool.gate.presence import Presence
@@ -36,6 +37,7 @@ async def serve(process: Process, registry: Registry, node: NodeOptions, options
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     surroundings = await Surroundings.enter(process, node)
+    await thunder.await_end(process, surroundings)
     options.program.stage.mkdir(exist_ok=True)
     with listen(options.bind, options.port) as listener:
         scheme, port = "https://" if options.certificate else "", listener.getsockname()[1]

@@ -5,6 +5,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
+from pathlib import Path
 
 import aiohttp
 import msgspec
@@ -25,8 +26,10 @@ BAD_PASSES = 3
 MAX_RESTARTS = 2
 STATUS_SECONDS, REPAIR_SECONDS = 30, 600
 MAX_INSTALLER_BYTES = 1 << 20
+LEFTOVER_POLL_SECONDS = 1
 
 _ON_HOST = ("nsenter", "-t", "1", "-m", "-u", "-i", "-n", "-p", "--")
+_UNIT = "thunderd.service"
 _NOT_FOUND = 127
 _CHANGING = ("activating", "deactivating", "reloading")
 # No unit file is written, so a host's /etc may belong to its image.
@@ -110,6 +113,37 @@ async def serve(process: Process, registry: Registry, node: NodeOptions, options
         await supervisor.run()
 
 
+async def await_end(process: Process, surroundings: Surroundings) -> None:
+    """Thunder's server outlives its pod, and so a change of transport. Until it ends, the GPUs are its own."""
+    problem = "Thunder's server still has the GPUs: run `systemctl stop thunderd` on the node"
+    while await asyncio.to_thread(_unit_runs, surroundings.options.host_root):
+        if problem not in process.readiness():
+            _log.warning("no GPU is offered", cause=problem)
+            process.readiness = lambda: [problem]
+        try:
+            _declare(surroundings, running=True)
+        except OSError as error:
+            _log.error("cannot tell the node of Thunder's server", error=str(error))
+        await asyncio.sleep(LEFTOVER_POLL_SECONDS)
+
+
+def _unit_runs(host_root: Path) -> bool:
+    """Lupine's gate is not among the host's processes, so it cannot ask systemd."""
+    for process in (host_root / "proc").iterdir():
+        with suppress(OSError):
+            if process.name.isdecimal() and f"/{_UNIT}".encode() in (process / "cgroup").read_bytes():
+                return True
+    return False
+
+
+def _declare(surroundings: Surroundings, running: bool) -> None:
+    """It takes every GPU of its host, and goes on without the gate."""
+    situation = surroundings.situation()
+    clients = {THUNDER_SERVER: tuple(gpu.uuid for gpu in situation.status.gpus)} if running else {}
+    holds = tuple(hold.metadata.uid for hold in situation.holds if hold.admitted)
+    surroundings.declare(PoolUse(holds=holds, clients=clients, outlives_gate=running))
+
+
 class _Supervisor:
     def __init__(self, surroundings: Surroundings, registry: Registry, options: ThunderOptions) -> None:
         self.problem = "starting"
@@ -146,22 +180,15 @@ class _Supervisor:
         if status != self._status:
             _log.info("Thunder's server", well=status.well, service=status.service.active, readable=known)
         self._status = status
-        self._declare(running=status.running or not known)
+        _declare(self._surroundings, running=status.running or not known)
         return status
-
-    def _declare(self, running: bool) -> None:
-        """It takes every GPU of its host, and goes on without the gate."""
-        situation = self._surroundings.situation()
-        clients = {THUNDER_SERVER: tuple(gpu.uuid for gpu in situation.status.gpus)} if running else {}
-        holds = tuple(hold.metadata.uid for hold in situation.holds if hold.admitted)
-        self._surroundings.declare(PoolUse(holds=holds, clients=clients, outlives_gate=running))
 
     async def _tend(self, status: Status) -> str:
         """Returns why the node does not serve."""
         if remedy := self._patience.judge(status):
             if obstacle := self._obstacle():
                 return f"Thunder's server is not started: {obstacle}"
-            self._declare(running=True)
+            _declare(self._surroundings, running=True)
             self._patience.applied(await self._apply(remedy))
         return "" if status.well else "Thunder's server is not healthy"
 
@@ -240,7 +267,7 @@ async def _on_host(
 
 
 async def _relay_journal(delay: float) -> None:
-    follow = ("journalctl", "--unit=thunderd.service", "--follow", "--lines=0", "--output=cat", "--no-pager")
+    follow = ("journalctl", f"--unit={_UNIT}", "--follow", "--lines=0", "--output=cat", "--no-pager")
     while True:
         with suppress(OSError, ValueError):
             process = await asyncio.create_subprocess_exec(
