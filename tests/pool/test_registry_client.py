@@ -1,17 +1,11 @@
 """The client against scripted replies, in the shapes that Thunder's SDK documents."""
 
-import asyncio
-import os
-
-import aiohttp
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from gpufleet.api.errors import FleetError, InputError
+from gpufleet.api.errors import InputError
 from gpufleet.lab.pki import Authority
-from gpufleet.pool.driver.libraries import Libraries
-from gpufleet.pool.driver.pins import Pin
 from gpufleet.pool.operator.supply import read_inventory, stocks
 from gpufleet.pool.protocol import Enrolment
 from gpufleet.pool.registry import Registry, RegistryError, claims_of
@@ -124,35 +118,3 @@ def test_a_bad_address_is_refused_without_being_shown(url):
 def test_an_enrolment_must_describe_its_client(jwt):
     with pytest.raises(RegistryError, match="does not describe a client"):
         claims_of(Enrolment("secret", jwt))
-
-
-@pytest.mark.parametrize(
-    ("proxy", "cause"),
-    [
-        ("http://me:hunter2@{}", "the proxy answered 407 Proxy Authentication Required"),
-        ("me:hunter2@{}", "is malformed"),
-        ("http://me:hunter2#@{}", "is malformed"),
-        ("http://me:hunter2€@{}", "is malformed"),
-    ],
-)
-async def test_a_proxy_that_fails_is_named_without_its_password(monkeypatch, tmp_path, proxy, cause):
-    """These errors go into the Events of any tenant's pod."""
-
-    async def refuse(reader, writer):
-        await reader.readuntil(b"\r\n\r\n")
-        writer.write(b"HTTP/1.1 407 Proxy Authentication Required\r\nContent-Length: 0\r\n\r\n")
-        writer.close()
-
-    async with await asyncio.start_server(refuse, "127.0.0.1", 0) as server:
-        address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-            monkeypatch.delenv(name)
-        monkeypatch.setenv("HTTPS_PROXY", proxy.format(address))
-        url = f"https://{address}"
-        async with Registry(url, "s3cret", delays=()) as registry, aiohttp.ClientSession(trust_env=True) as session:
-            with pytest.raises(RegistryError, match=cause) as call:
-                await registry.redeem("s3cret", "")
-            with pytest.raises(FleetError, match=cause) as download:
-                await Libraries(tmp_path, session, (Pin("libcuda.so.1", url, "0" * 64),)).ready()
-    assert "hunter2" not in f"{call.value} {download.value}"
-    assert call.value.changed_nothing

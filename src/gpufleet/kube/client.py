@@ -16,6 +16,7 @@ from gpufleet import __version__
 from gpufleet.api.errors import FleetError
 from gpufleet.api.meta import Kind, Manifest, Model, Object
 from gpufleet.kube.credentials import Credentials, load_credentials
+from gpufleet.outbound import HTTP_ERRORS, cause_of
 
 T = TypeVar("T", bound=Object)
 Query = Mapping[str, str]
@@ -129,6 +130,7 @@ class Client:
                 headers["Authorization"] = authorization
             if method != "GET":
                 self.before_write()
+            response = None
             try:
                 async with self._session.request(
                     method,
@@ -146,10 +148,11 @@ class Client:
                         yield response
                         return
                     refusal = await _refusal(response)
-            except (aiohttp.ClientError, TimeoutError) as error:
+            except HTTP_ERRORS as error:
+                if response is not None and not isinstance(error, aiohttp.ClientError | TimeoutError):
+                    raise  # the caller's own, about what it has read
                 _requests.labels(method, 0).inc()
-                cause = str(error) or "timed out"
-                raise ApiError(0, f"no answer from the API server at {credentials.server}: {cause}") from error
+                raise ApiError(0, f"no answer from the API server at {credentials.server}: {cause_of(error)}") from None
             retry_after = response.headers.get("Retry-After", "")
             if refusal.status == HTTPStatus.UNAUTHORIZED and not signed_in_again:
                 signed_in_again = True

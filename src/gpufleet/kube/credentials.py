@@ -10,9 +10,9 @@ import yaml
 from kubernetes.aio import config
 from kubernetes.aio.client.configuration import Configuration
 from kubernetes.aio.client.rest import RESTClientObject
-from requests.utils import get_environ_proxies, select_proxy
 
 from gpufleet.api.errors import InputError
+from gpufleet.outbound import proxy_for
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,4 @@ async def load_credentials(kubeconfig: Path | None, context: str | None) -> Cred
         # The library names an entry by printing all of it, credentials included.
         raise InputError(f"cannot use {source}: {str(error).partition('{')[0]}") from None
     server = configuration.host
-    return Credentials(
-        server, tls, configuration.proxy or select_proxy(server, get_environ_proxies(server)), configuration
-    )
+    return Credentials(server, tls, configuration.proxy or proxy_for(server), configuration)

@@ -11,11 +11,11 @@ from urllib.parse import quote, urlsplit
 
 import aiohttp
 import msgspec
-from requests.utils import get_environ_proxies, select_proxy
 
 from gpufleet import __version__
 from gpufleet.api.errors import FleetError, InputError
 from gpufleet.files import read_token
+from gpufleet.outbound import HTTP_ERRORS, cause_of, proxy_for
 from gpufleet.pool import protocol
 from gpufleet.tls import client_context
 
@@ -23,8 +23,6 @@ T = TypeVar("T")
 
 RETRY_DELAYS = (0.5, 1, 2, 4)
 MAX_REPLY_BYTES = 64 << 20
-# aiohttp raises ValueError for a malformed proxy, and for a login that it cannot encode.
-HTTP_ERRORS = (aiohttp.ClientError, TimeoutError, ValueError)
 _UNSENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError, ValueError)
 
 
@@ -41,24 +39,6 @@ class RegistryError(FleetError):
 
 class NoRoomError(RegistryError):
     """The pool cannot give the GPUs now. The token is still good."""
-
-
-def cause_of(error: Exception) -> str:
-    """Fit for a pod's Events. aiohttp's own text often repeats a URL, with its password or signature."""
-    match error:
-        case aiohttp.ConnectionTimeoutError():
-            return "Connection timeout"
-        case TimeoutError():
-            return "timed out"
-        case OSError():
-            return str(error)
-        case aiohttp.ClientHttpProxyError():
-            return f"the proxy answered {error.status} {error.message}"
-        case ValueError():
-            return "its address or the proxy's is malformed, or has a login that cannot be sent"
-        case aiohttp.ClientResponseError(status=400):
-            return "the reply is not HTTP"
-    return type(error).__name__
 
 
 def claims_of(enrolment: protocol.Enrolment) -> protocol.ClientClaims:
@@ -87,7 +67,7 @@ class Registry:
         connect_seconds: float = 10,
     ) -> None:
         self.url = _checked(url)
-        self._proxy = select_proxy(self.url, get_environ_proxies(self.url))
+        self._proxy = proxy_for(self.url)
         self._token = token
         self._delays = delays
         self._timeout = aiohttp.ClientTimeout(total=30, sock_connect=connect_seconds)

@@ -22,6 +22,7 @@ from gpufleet.dispatch.agent.settings import Checkpoints as Options
 from gpufleet.dispatch.agent.sign_in import reaching
 from gpufleet.dispatch.agent.writes import manifest, with_metadata
 from gpufleet.kube.controller import Controller, now
+from gpufleet.outbound import HTTP_ERRORS, cause_of
 
 STATE_CONFIG_MAP = "gpufleet-agent-checkpoints"
 VERSION = "nvsnap.io/function-version-id"
@@ -152,10 +153,13 @@ class Checkpoints:
             ):
                 if response.status == HTTPStatus.NOT_FOUND:
                     return None
-                response.raise_for_status()
+                if not response.ok:
+                    raise FleetError(f"{method} {url}: {response.status} {response.reason}")
                 return msgspec.json.decode(await response.read(), type=_Checkpoint)
-        except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
-            raise FleetError(f"{method} {url}: {str(error) or 'timed out'}") from None
+        except msgspec.DecodeError as error:
+            raise FleetError(f"{method} {url}: {error}") from None
+        except HTTP_ERRORS as error:
+            raise FleetError(f"{method} {url}: {cause_of(error)}") from None
 
 
 def _key(request: WorkloadRequest) -> str:

@@ -18,6 +18,7 @@ from gpufleet.api.errors import FleetError, InputError
 from gpufleet.api.meta import Manifest
 from gpufleet.dispatch.agent.settings import Local
 from gpufleet.dispatch.agent.sign_in import reaching
+from gpufleet.outbound import cause_of
 
 RELEASE = "mini-service"
 MAX_CHART_BYTES = 20 << 20
@@ -97,7 +98,7 @@ class Helm:
                     raise (InputError if lasting else FleetError)(f"{chart.url}: {response.status} {response.reason}")
                 archive.write_bytes(await _at_most(response.content, MAX_CHART_BYTES, "the chart"))
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise FleetError(f"cannot fetch {chart.url}: {str(error) or 'timed out'}") from None
+            raise FleetError(f"cannot fetch {chart.url}: {cause_of(error)}") from None
         except ValueError:
             raise InputError(f"the credentials for {chart.host} are malformed") from None
 

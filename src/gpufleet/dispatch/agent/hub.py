@@ -16,6 +16,7 @@ from gpufleet.dispatch import protocol
 from gpufleet.dispatch.agent import metrics
 from gpufleet.dispatch.agent.settings import Settings
 from gpufleet.dispatch.agent.sign_in import SignIn, reaching
+from gpufleet.outbound import HTTP_ERRORS, cause_of
 
 T = TypeVar("T")
 
@@ -69,11 +70,11 @@ class Hub:
                 **self._options,
             ) as response:
                 answer = await response.read()
-        except (aiohttp.ClientError, TimeoutError) as error:
+        except HTTP_ERRORS as error:
             metrics.upstream.labels(operation, 0).inc()
             if isinstance(error, TimeoutError):
                 self._quiet_until = time.monotonic() + QUIET_SECONDS
-            raise HubError(0, f"no answer from the hub at {self._url}: {str(error) or 'timed out'}") from None
+            raise HubError(0, f"no answer from the hub at {self._url}: {cause_of(error)}") from None
         metrics.upstream.labels(operation, response.status).inc()
         if response.status == HTTPStatus.UNAUTHORIZED:
             self._sign_in.refused()

@@ -8,12 +8,12 @@ from urllib.parse import quote_plus, urlsplit
 
 import aiohttp
 import msgspec
-from requests.utils import get_environ_proxies, select_proxy
 
 from gpufleet.api.errors import FleetError, InputError
 from gpufleet.dispatch.agent.settings import Local, OAuth
 from gpufleet.dispatch.messages import to_base64
 from gpufleet.files import read_text, read_token
+from gpufleet.outbound import HTTP_ERRORS, cause_of, proxy_for
 
 
 class _Grant(msgspec.Struct):
@@ -34,7 +34,7 @@ def trust(local: Local) -> ssl.SSLContext:
 
 def reaching(url: str, host: str, tls: ssl.SSLContext) -> dict[str, Any]:
     """aiohttp's options for `url`. A `host` stands in for the URL's, in the header and in the certificate's check."""
-    options: dict[str, Any] = {"ssl": tls, "proxy": select_proxy(url, get_environ_proxies(url))}
+    options: dict[str, Any] = {"ssl": tls, "proxy": proxy_for(url)}
     if host and url.startswith("https:"):
         options["server_hostname"] = urlsplit(f"//{host}").hostname
     return options
@@ -77,5 +77,7 @@ class SignIn:
                 if response.status != 200:
                     raise FleetError(f"{oauth.token_url} refused the OAuth client: {response.status} {response.reason}")
                 return msgspec.json.decode(await response.read(), type=_Grant, strict=False)
-        except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
-            raise FleetError(f"no token from {oauth.token_url}: {str(error) or 'timed out'}") from None
+        except msgspec.DecodeError as error:
+            raise FleetError(f"no token from {oauth.token_url}: {error}") from None
+        except HTTP_ERRORS as error:
+            raise FleetError(f"no token from {oauth.token_url}: {cause_of(error)}") from None

@@ -19,8 +19,8 @@ from yarl import URL
 from gpufleet.api.errors import FleetError
 from gpufleet.api.meta import Model
 from gpufleet.dra.files import PARTIAL_SUFFIX, replace_file
+from gpufleet.outbound import HTTP_ERRORS, cause_of
 from gpufleet.pool.driver.pins import Pin, pin_in_installer
-from gpufleet.pool.registry import HTTP_ERRORS, cause_of
 
 MAX_LIBRARY_MIB = 512
 MAX_INSTALLER_MIB = 1

@@ -1,0 +1,29 @@
+"""What every HTTP request of ours shares: its proxy, and words for its failure that hold no password."""
+
+import aiohttp
+from requests.utils import get_environ_proxies, select_proxy
+
+# aiohttp raises ValueError for a malformed proxy, and for a login that it cannot encode.
+HTTP_ERRORS = (aiohttp.ClientError, TimeoutError, ValueError)
+
+
+def proxy_for(url: str) -> str | None:
+    return select_proxy(url, get_environ_proxies(url))
+
+
+def cause_of(error: Exception) -> str:
+    """Fit for a pod's Events. aiohttp's own text often repeats a URL, with its password or signature."""
+    match error:
+        case aiohttp.ConnectionTimeoutError():
+            return "Connection timeout"
+        case TimeoutError():
+            return "timed out"
+        case OSError():
+            return str(error)
+        case aiohttp.ClientHttpProxyError():
+            return f"the proxy answered {error.status} {error.message}"
+        case ValueError():
+            return "its address or the proxy's is malformed, or has a login that cannot be sent"
+        case aiohttp.ClientResponseError(status=400):
+            return "the reply is not HTTP"
+    return type(error).__name__

@@ -1,0 +1,89 @@
+"""A failing proxy's errors go into logs, status and the Events of any tenant's pod."""
+
+import asyncio
+import os
+import ssl
+import traceback
+
+import aiohttp
+import pytest
+
+from gpufleet.api.core import Node
+from gpufleet.api.errors import FleetError
+from gpufleet.dispatch.agent.hub import Hub
+from gpufleet.dispatch.agent.settings import Local, OAuth, Settings
+from gpufleet.dispatch.agent.sign_in import SignIn
+from gpufleet.kube.client import Client
+from gpufleet.pool.driver.libraries import Libraries
+from gpufleet.pool.driver.pins import Pin
+from gpufleet.pool.registry import Registry, RegistryError
+from tests.kube.support import kubeconfig_text
+
+PASSWORD = "hunter2"
+PROXIES = {
+    "http://me:{password}@{address}": "the proxy answered 407 Proxy Authentication Required",
+    "me:{password}@{address}": "is malformed",
+    "http://me:{password}#@{address}": "is malformed",
+    "http://me:{password}€@{address}": "is malformed",
+}
+
+
+async def ask_the_api_server(url, directory):
+    (directory / "kubeconfig").write_text(kubeconfig_text(url))
+    async with Client("test", directory / "kubeconfig") as client:
+        await client.get(Node, "n1")
+
+
+async def redeem_a_token(url, _):
+    async with Registry(url, "s3cret", delays=()) as registry:
+        await registry.redeem("s3cret", "")
+
+
+async def download_a_library(url, directory):
+    async with aiohttp.ClientSession(trust_env=True) as session:
+        await Libraries(directory, session, (Pin("libcuda.so.1", url, "0" * 64),)).ready()
+
+
+async def call_the_hub(url, directory, oauth=None):
+    (directory / "token").write_text("s3cret")
+    async with aiohttp.ClientSession() as session:
+        tls = ssl.create_default_context()
+        sign_in = SignIn(session, Local("", directory / "token"), oauth, tls)
+        await Hub(session, Settings(url, "east"), sign_in, tls).call("register", "GET", "/")
+
+
+async def sign_in_with_oauth(url, directory):
+    await call_the_hub(url, directory, OAuth(url, "agent"))
+
+
+@pytest.fixture(params=PROXIES)
+async def behind_a_failing_proxy(request, monkeypatch):
+    """A URL, and the cause that its errors must name."""
+
+    async def refuse(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 407 Proxy Authentication Required\r\nContent-Length: 0\r\n\r\n")
+        writer.close()
+
+    async with await asyncio.start_server(refuse, "127.0.0.1", 0) as server:
+        address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+            monkeypatch.delenv(name)
+        monkeypatch.setenv("HTTPS_PROXY", request.param.format(password=PASSWORD, address=address))
+        yield f"https://{address}", PROXIES[request.param]
+
+
+@pytest.mark.parametrize(
+    "call", [ask_the_api_server, redeem_a_token, download_a_library, call_the_hub, sign_in_with_oauth]
+)
+async def test_the_cause_is_named_without_the_password(behind_a_failing_proxy, tmp_path, call):
+    url, cause = behind_a_failing_proxy
+    with pytest.raises(FleetError, match=cause) as failure:
+        await call(url, tmp_path)
+    assert PASSWORD not in "".join(traceback.format_exception(failure.value))
+
+
+async def test_the_registry_is_known_to_have_heard_nothing(behind_a_failing_proxy, tmp_path):
+    with pytest.raises(RegistryError) as failure:
+        await redeem_a_token(behind_a_failing_proxy[0], tmp_path)
+    assert failure.value.changed_nothing
