@@ -100,10 +100,22 @@ async def plan_that_awaits_jobs(snapshot):
     return conclude(snapshot, [edit], works, [work])
 
 
-async def test_a_job_is_awaited_only_by_its_own_node():
-    snapshot, lease = fleet(2), objects.typed(GPULease, objects.lease("claim", "uid", "n1", 0, "n2"))
-    snapshot.remote = {"n1": [RemoteUser(lease, ("GPU-0",), snapshot.pods["n2"][1:])]}
-    assert pods_of((await plan_that_awaits_jobs(snapshot)).evictions) == ["default/n2"]
+def serve_from_n1(snapshot, pods):
+    lease = objects.typed(GPULease, objects.lease("claim", "uid", "n1", 0, "n2"))
+    snapshot.remote = {"n1": [RemoteUser(lease, ("GPU-0",), pods)]}
+
+
+def test_a_serving_node_with_a_client_joins_a_stack_only_under_a_hold():
+    snapshot = fleet(2, idle=["n1", "n2"])
+    serve_from_n1(snapshot, snapshot.pods["n2"])
+    made = plan(snapshot, stack())
+    assert (waves(made), pods_of(made.evictions)) == ({0: ["n1"]}, ["default/n2-cpu"])
+
+
+async def test_a_job_is_awaited_by_the_node_that_serves_it_too_and_other_clients_are_not():
+    snapshot = fleet(2)
+    serve_from_n1(snapshot, snapshot.pods["n2"])
+    assert pods_of((await plan_that_awaits_jobs(snapshot)).evictions) == ["default/n2-cpu"]
 
 
 async def test_a_job_is_not_awaited_once_its_nodes_drain_has_been_asked_for():

@@ -88,7 +88,10 @@ async def _find_jobs(sources: Sources, snapshot: Snapshot, work: Work, stack: GP
     # A drain that has been asked for waits for no job.
     turns = {each.hold.spec.node: each for each in work.turns if each.hold.name not in snapshot.written[NodeHold]}
     limit = f", or is drained after {jobs.timeout_seconds} s" if jobs.timeout_seconds else ""
-    for pod in (each for each in pods if each.spec.node_name in turns):
-        work.note_nodes([pod.spec.node_name], f"is closed until pod {pod.key} has ended{limit}")
-        turns[pod.spec.node_name].awaited |= set() if jobs.timeout_seconds else {pod.key}
+    serving = [(node, pod.key) for node, users in snapshot.remote.items() for user in users for pod in user.pods]
+    running = {pod.key: pod.spec.node_name for pod in pods}
+    for node, key in sorted({*serving, *((node, key) for key, node in running.items())}):
+        if node in turns and key in running:
+            work.note_nodes([node], f"is closed until pod {key} has ended{limit}")
+            turns[node].awaited |= set() if jobs.timeout_seconds else {key}
     return ""

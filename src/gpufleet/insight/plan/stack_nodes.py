@@ -100,8 +100,10 @@ class Surveyor:
         given.answers[Question.JOBS] = []
         if (step := decide(view, given)).question:
             users = find_usage(self._snapshot.occupants(view.node.name), None, None).pods
+            leases = [user.lease.name for user in self._snapshot.remote.get(view.node.name, ())]
             # A node whose pods cannot be read is not known to be idle.
-            given.answers[Question.USERS] = [*users, *self._snapshot.unread & {"pods", "resourceclaims"}]
+            unread = self._snapshot.unread & {"pods", "resourceclaims", "gpuleases"}
+            given.answers[Question.USERS] = [*users, *leases, *unread]
             step = decide(view, given)
         return step
 
