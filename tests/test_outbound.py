@@ -4,16 +4,20 @@ import asyncio
 import os
 import ssl
 import traceback
+from contextlib import ExitStack
 
 import aiohttp
 import pytest
 
 from gpufleet.api.core import Node
 from gpufleet.api.errors import FleetError
+from gpufleet.api.images import Reference
 from gpufleet.dispatch.agent.hub import Hub
 from gpufleet.dispatch.agent.settings import Local, OAuth, Settings
 from gpufleet.dispatch.agent.sign_in import SignIn
+from gpufleet.hub import client as hub_client
 from gpufleet.kube.client import Client
+from gpufleet.oci.repository import Access, Repository
 from gpufleet.pool.driver.libraries import Libraries
 from gpufleet.pool.driver.pins import Pin
 from gpufleet.pool.registry import Registry, RegistryError
@@ -21,7 +25,7 @@ from tests.kube.support import kubeconfig_text
 
 PASSWORD = "hunter2"
 PROXIES = {
-    "http://me:{password}@{address}": "the proxy answered 407 Proxy Authentication Required",
+    "http://me:{password}@{address}": "407 Proxy Authentication Required",
     "me:{password}@{address}": "is malformed",
     "http://me:{password}#@{address}": "is malformed",
     "http://me:{password}€@{address}": "is malformed",
@@ -56,6 +60,16 @@ async def sign_in_with_oauth(url, directory):
     await call_the_hub(url, directory, OAuth(url, "agent"))
 
 
+async def ask_the_hub_from_a_command(url, _):
+    await asyncio.to_thread(hub_client.HubClient(url, "s3cret").request, "r-1")
+
+
+async def check_an_image(url, _):
+    with ExitStack() as cleanup:
+        repository = Repository(Reference.parse(f"{url.removeprefix('https://')}/driver:1"), Access(), cleanup)
+        await asyncio.to_thread(repository.document, "manifests/1", "the image")
+
+
 @pytest.fixture(params=PROXIES)
 async def behind_a_failing_proxy(request, monkeypatch):
     """A URL, and the cause that its errors must name."""
@@ -74,9 +88,19 @@ async def behind_a_failing_proxy(request, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "call", [ask_the_api_server, redeem_a_token, download_a_library, call_the_hub, sign_in_with_oauth]
+    "call",
+    [
+        ask_the_api_server,
+        redeem_a_token,
+        download_a_library,
+        call_the_hub,
+        sign_in_with_oauth,
+        ask_the_hub_from_a_command,
+        check_an_image,
+    ],
 )
-async def test_the_cause_is_named_without_the_password(behind_a_failing_proxy, tmp_path, call):
+async def test_the_cause_is_named_without_the_password(behind_a_failing_proxy, tmp_path, monkeypatch, call):
+    monkeypatch.setattr(hub_client, "RETRY_DELAYS", ())
     url, cause = behind_a_failing_proxy
     with pytest.raises(FleetError, match=cause) as failure:
         await call(url, tmp_path)

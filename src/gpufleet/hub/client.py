@@ -89,7 +89,7 @@ class HubClient:
                 **options,
             )
         except ValueError:
-            raise InputError(f"{self._url} is not a valid address") from None
+            raise InputError(f"{self._url}, or the proxy's address, is malformed") from None
         except OSError as error:
             cause = _root(error)
             # A hub that stops in the middle of a handshake is only away.

@@ -79,7 +79,7 @@ class Repository:
                 if response.status_code != HTTPStatus.OK:
                     raise self._no_answer(response)
                 yield response
-        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+        except (requests.RequestException, urllib3.exceptions.HTTPError, UnicodeEncodeError) as error:
             raise Unreachable(f"{self.host}: {_cause(error)}") from None
 
     def document(self, path: str, what: str, accept: str = "*/*") -> bytes:
@@ -158,7 +158,10 @@ def _cause(error: BaseException) -> str:
     """The innermost error. The outer ones quote the URL, which after a redirect holds a signature."""
     while (inner := error.__cause__ or error.__context__) is not None:
         error = inner
-    text = getattr(error, "strerror", None) or type(error).__name__
+    if isinstance(error, requests.exceptions.InvalidURL | urllib3.exceptions.LocationParseError | UnicodeEncodeError):
+        return "its address or the proxy's is malformed, or has a login that cannot be sent"
+    # That is how Python reports a proxy's refusal.
+    text = str(error) if type(error) is OSError else getattr(error, "strerror", None) or type(error).__name__
     if "CERTIFICATE_VERIFY_FAILED" in text:
         return f"its certificate is not trusted ({getattr(error, 'verify_message', '')}); name its CA"
     if re.search("WRONG_VERSION_NUMBER|RECORD_LAYER_FAILURE", text):
