@@ -2,19 +2,14 @@ import asyncio
 
 import pytest
 
-from tests.kube.support import Relay, write_kubeconfig
+from tests.kube.support import relayed
 from tests.support import unique
 
 
 @pytest.fixture
 async def relay(control_plane, tmp_path):
-    relay = Relay(control_plane.server)
-    listener = await asyncio.start_server(relay.serve, "127.0.0.1", 0)
-    server = f"https://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
-    relay.kubeconfig = write_kubeconfig(control_plane, tmp_path / "relayed", server=server)
-    yield relay
-    listener.close()
-    relay.close()
+    async with relayed(control_plane, tmp_path) as relay:
+        yield relay
 
 
 @pytest.fixture

@@ -50,6 +50,16 @@ class Relay:
             writer.close()
 
 
+@contextlib.asynccontextmanager
+async def relayed(control_plane, directory):
+    relay = Relay(control_plane.server)
+    listener = await asyncio.start_server(relay.serve, "127.0.0.1", 0)
+    server = f"https://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
+    relay.kubeconfig = write_kubeconfig(control_plane, directory / "relayed", server=server)
+    with contextlib.closing(relay), contextlib.closing(listener):
+        yield relay
+
+
 def write_kubeconfig(control_plane, path, *, server=None, user=None):
     config = yaml.safe_load(control_plane.kubeconfig.read_text())
     config["clusters"][0]["cluster"]["server"] = server or control_plane.server

@@ -16,6 +16,7 @@ from gpufleet.lab.lupine.client import Refused
 from gpufleet.lab.pki import Authority
 from gpufleet.pool.gate.offer import ADDRESS_LABEL
 from gpufleet.pool.registry import NoRoomError, claims_of
+from tests.kube.support import relayed
 from tests.pool.gate.rig import admitted_hold, alive, family, label, until_clients, until_offered
 from tests.support import eventually
 
@@ -223,6 +224,24 @@ async def test_no_gpu_is_local_and_pooled_at_once_and_a_fenced_or_held_one_takes
     assert await asyncio.to_thread(gate.process.wait, 60) == 0
     await assert_closed(connection)
     await node.offers(0, 1, 2)
+
+
+async def test_clients_finish_though_the_gates_watch_missed_that_its_node_left_the_pool(node, hub, gate, control_plane):
+    await label(node)
+    async with relayed(control_plane, node.directory) as relay:
+        await asyncio.gather(node.start(), gate.start(f"--kubeconfig={relay.kubeconfig}"))
+        await until_offered(hub, node, 0, 1, 2, 3)
+        lease = await hub.enrol("lease")
+        connection = await gate.connect(lease.auth_token)
+        relay.stall()
+        relay.resume()
+        await label(node, "gpufleet")
+        gate.process.terminate()
+        await eventually(lambda: "leaving the pool" in gate.log or gate.process.poll() is not None)
+        assert connection.echo(b"still") == b"still"
+        await revoke(hub, lease)
+        assert await asyncio.to_thread(gate.process.wait, 60) == 0
+        await assert_closed(connection)
 
 
 async def test_tls_is_renewed_without_a_restart_and_a_wrong_server_is_found_first(node, hub, gate, tmp_path):

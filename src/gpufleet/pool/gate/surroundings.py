@@ -18,9 +18,9 @@ from gpufleet.kube.process import Process
 from gpufleet.pool.gate.offer import OwnNode, Place, Situation, place_of
 from gpufleet.usage.serving import PoolUse, UseWriter
 
-# After SIGTERM: for the watch to bring a change of label that may be the cause, and to withdraw the offer.
-LABEL_LAG_SECONDS = 1
+# After SIGTERM, to withdraw the offer.
 WITHDRAWAL_SECONDS = 10
+RETRY_SECONDS = 2
 
 _log = structlog.get_logger()
 
@@ -40,7 +40,7 @@ class Surroundings:
         self.options = options
         self.use = PoolUse()
         self._process = process
-        named = f"metadata.name={options.name}"
+        self._named = named = f"metadata.name={options.name}"
         self._nodes, self._gpu_nodes = process.watch(OwnNode, fields=named), process.watch(GPUNode, fields=named)
         self._holds = process.watch(NodeHold, fields=f"spec.node={options.name}")
         self._writer = UseWriter(options.state_dir)
@@ -93,15 +93,26 @@ class Surroundings:
         self._leaving = True
         for on_change in self._subscribers:
             on_change()
-        await asyncio.sleep(LABEL_LAG_SECONDS)
         with suppress(TimeoutError):
-            await asyncio.wait_for(_until(lambda: not self.use.offered), WITHDRAWAL_SECONDS)
-        # A node that came with no label is pooled by the chart's default.
-        default = "" if self._labelled else Allocator.POOL
-        if self.situation().node.metadata.labels.get(ALLOCATOR_LABEL, default) != Allocator.POOL:
+            async with asyncio.timeout(WITHDRAWAL_SECONDS):
+                await _until(lambda: not self.use.offered)
+        if await self._clients_may_finish():
             _log.info("leaving the pool once its clients have gone", clients=sorted(self.use.clients))
             await _until(lambda: self.use.idle)
         signal.raise_signal(signal.SIGINT)
+
+    async def _clients_may_finish(self) -> bool:
+        """The label is read anew, as a stale watch would cut them off. Until it is known they are served."""
+        # A node that came with no label is pooled by the chart's default.
+        default = "" if self._labelled else Allocator.POOL
+        while not self.use.idle:
+            try:
+                nodes = await self._process.client.list(OwnNode, fields=self._named)
+                return any(each.metadata.labels.get(ALLOCATOR_LABEL, default) != Allocator.POOL for each in nodes)
+            except FleetError as error:
+                _log.warning("cannot tell whether the node has left the pool", error=str(error))
+                await asyncio.sleep(RETRY_SECONDS)
+        return False
 
 
 async def _until(condition: Callable[[], bool]) -> None:
