@@ -86,7 +86,8 @@ class Trial:
     async def _step(self, title: str, work: Callable[[], Awaitable[object]]) -> bool:
         say(f"{self._nodes} nodes: {title}")
         try:
-            result = await asyncio.wait_for(work(), STEP_SECONDS)
+            async with asyncio.timeout(STEP_SECONDS):
+                result = await work()
         except Exception as error:
             log = self._plane.directory / "operator.log"
             say(f"FAILED: {error!r}. The operator's log ends:\n{log.read_text()[-2000:]}")

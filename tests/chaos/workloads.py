@@ -17,7 +17,8 @@ class Work:
 
     async def _rest(self, least, most):
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._stop.wait(), self._chance.uniform(least, most))
+            async with asyncio.timeout(self._chance.uniform(least, most)):
+                await self._stop.wait()
 
     def _pick_gpu(self):
         node, machine = self._chance.choice(sorted(self._cluster.machines.items()))

@@ -135,7 +135,8 @@ async def test_racing_replicas_keep_to_the_target_and_wake_each_others_hosts(tmp
         done, _ = await asyncio.wait([waiting], timeout=0.2)
         assert not done
         await two.admin.revoke_client(roster.clients[0].client_id)
-        assert (await asyncio.wait_for(waiting, 15)).clients == roster.clients[1:]
+        async with asyncio.timeout(15):
+            assert (await waiting).clients == roster.clients[1:]
 
 
 async def test_a_host_keeps_its_clients_when_it_enrols_again_and_loses_them_when_revoked(pool):

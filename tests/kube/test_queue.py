@@ -24,7 +24,8 @@ async def test_the_delay_that_ends_first_counts():
     queue = WorkQueue()
     for key, seconds in (("late", 3600), ("soon", 3600), ("soon", 0), ("soon", 3600)):
         queue.add_after(key, seconds)
-    assert await asyncio.wait_for(queue.take(), 60) == "soon"
+    async with asyncio.timeout(60):
+        assert await queue.take() == "soon"
     assert len(queue) == 0
 
 

@@ -51,7 +51,8 @@ class Probe:
                 # Attaching all could meet a GPU that hangs before any other has answered.
                 self._attach_all = attach_all and not self._hung
             try:
-                reading = await asyncio.wait_for(self._ask(Question(device, self._attach_all)), self._timeout_seconds)
+                async with asyncio.timeout(self._timeout_seconds):
+                    reading = await self._ask(Question(device, self._attach_all))
                 self._hung.discard(device.address)
                 hangs = 0
             except TimeoutError:

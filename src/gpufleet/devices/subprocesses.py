@@ -10,4 +10,5 @@ async def kill(process: asyncio.subprocess.Process) -> None:
     """Gives up after a short wait, since a process inside a hung system call outlives SIGKILL."""
     with contextlib.suppress(ProcessLookupError, TimeoutError):
         process.kill()
-        await asyncio.wait_for(process.wait(), EXIT_SECONDS)
+        async with asyncio.timeout(EXIT_SECONDS):
+            await process.wait()

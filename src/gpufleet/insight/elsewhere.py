@@ -104,7 +104,8 @@ async def _clusters(sources: Sources, ask_hub: AskHub | None) -> list[Source]:
 
 async def _ask(ask_hub: AskHub) -> "Clusters":
     try:
-        return await asyncio.wait_for(detached(ask_hub), HUB_SECONDS)
+        async with asyncio.timeout(HUB_SECONDS):
+            return await detached(ask_hub)
     except TimeoutError:
         raise FleetError(f"no answer within {HUB_SECONDS} s") from None
 

@@ -85,7 +85,8 @@ class Inventory:
             self._watches[kind] = asyncio.create_task(cache.run())
         for kind, cache in list(self._caches.items()):
             try:
-                await asyncio.wait_for(cache.synced.wait(), SYNC_SECONDS)
+                async with asyncio.timeout(SYNC_SECONDS):
+                    await cache.synced.wait()
             except TimeoutError:
                 raise ApiError(0, f"cannot list {kind.plural}") from None
 

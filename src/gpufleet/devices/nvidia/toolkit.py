@@ -111,7 +111,8 @@ class Toolkit:
             stderr=asyncio.subprocess.PIPE,
         )
         try:
-            output, errors = await asyncio.wait_for(process.communicate(), self._timeout_seconds)
+            async with asyncio.timeout(self._timeout_seconds):
+                output, errors = await process.communicate()
         finally:
             await kill(process)
         if process.returncode:

@@ -36,7 +36,8 @@ class Upkeep:
         self._waiting[woken] = (host_digest, revision)
         try:
             with suppress(TimeoutError):
-                await asyncio.wait_for(woken.wait(), seconds)
+                async with asyncio.timeout(seconds):
+                    await woken.wait()
         finally:
             del self._waiting[woken]
 

@@ -71,7 +71,8 @@ class Queues:
             finally:
                 self.connected.clear()
                 with suppress(*_FAILURES):
-                    await asyncio.wait_for(self._client.close(), 2)
+                    async with asyncio.timeout(2):
+                        await self._client.close()
             failures += 1
             await asyncio.sleep(backoff_seconds(failures, 3))
 

@@ -97,7 +97,8 @@ class LocalNats:
         if self._process:
             with suppress(ProcessLookupError, TimeoutError):
                 self._process.terminate()
-                await asyncio.wait_for(self._process.communicate(), 5)
+                async with asyncio.timeout(5):
+                    await self._process.communicate()
             with suppress(ProcessLookupError):
                 self._process.kill()
             await self._process.wait()

@@ -90,7 +90,8 @@ class Container:
         if self._process:
             with suppress(TimeoutError, ProcessLookupError):
                 os.kill(self._process.pid, signal.SIGTERM)
-                await asyncio.wait_for(_exit_of(self._process), grace_seconds)
+                async with asyncio.timeout(grace_seconds):
+                    await _exit_of(self._process)
         self._end()
 
     def lose_power(self) -> None:

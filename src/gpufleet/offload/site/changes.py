@@ -40,7 +40,8 @@ class Board:
         seen = int(number)
         if seen == self._count:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), CHANGES_WAIT_SECONDS)
+                async with asyncio.timeout(CHANGES_WAIT_SECONDS):
+                    await self._changed.wait()
         newer = takewhile(lambda entry: entry[0] > seen, reversed(self._entries.values()))
         return Changes(f"{self._run}-{self._count}", pods=_telling(status for _, status in newer))
 

@@ -90,7 +90,8 @@ class Jobs:
             not job.job_id and not job.record.owner
         ):  # interLink fails the pod at any error, and its job would run unseen
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._settled(job), 2 * (DOUBT_SECONDS + self._config.poll_seconds))
+                async with asyncio.timeout(2 * (DOUBT_SECONDS + self._config.poll_seconds)):
+                    await self._settled(job)
         if job.job_id:
             return job.job_id
         if job.outcome:
@@ -111,7 +112,8 @@ class Jobs:
         self._remember_deleted(f"{pod.metadata.namespace}-{uid}")
         if uid in self._jobs or uid in self._submitting:
             try:
-                await asyncio.wait_for(asyncio.shield(self._removal(uid)), DELETE_WAIT_SECONDS)
+                async with asyncio.timeout(DELETE_WAIT_SECONDS):
+                    await asyncio.shield(self._removal(uid))
             except TimeoutError:
                 raise FleetError(f"the job has not left Slurm's queue yet. {self.trouble}".strip()) from None
 

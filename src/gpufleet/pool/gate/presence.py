@@ -92,7 +92,8 @@ class Presence:
             # It may have been assigned a moment ago. Only an answer to a question put after now can tell.
             self._hurry.set()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._next_round.wait(), 3 * ANSWER_SECONDS)
+                async with asyncio.timeout(3 * ANSWER_SECONDS):
+                    await self._next_round.wait()
             entry = self._find(digest)
         if entry is None and self._problem:
             raise Refusal("unverified", "this node does not know the secret, and cannot ask the registry now")
@@ -240,7 +241,6 @@ class Presence:
     async def _back_off(self, failures: int) -> None:
         ceiling = MAX_BEAT_BACKOFF_SECONDS if self._record.auth_token else MAX_ENROL_BACKOFF_SECONDS
         with suppress(TimeoutError):
-            # Not wait_for, which may swallow the cancellation that stops the gate.
             async with asyncio.timeout(backoff_seconds(failures + 4, ceiling)):
                 await self._hurry.wait()
 

@@ -112,7 +112,8 @@ class Servers:
 
     async def _end(self, server: Server) -> None:
         try:
-            await asyncio.wait_for(server.stop(), STUCK_SECONDS)
+            async with asyncio.timeout(STUCK_SECONDS):
+                await server.stop()
         except TimeoutError:
             _log.error("a server outlives SIGKILL", client=server.client, gpus=server.uuids)
             server.stuck = True

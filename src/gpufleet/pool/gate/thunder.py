@@ -258,7 +258,8 @@ async def _on_host(
         *_ON_HOST, *command, stdin=pipe, stdout=pipe, stderr=pipe, env=_environment(environment)
     )
     try:
-        output, errors = await asyncio.wait_for(process.communicate(script), seconds)
+        async with asyncio.timeout(seconds):
+            output, errors = await process.communicate(script)
     except TimeoutError:
         return -1, b"", f"it did not end within {seconds} s"
     finally:
