@@ -101,7 +101,7 @@ def test_its_nats_is_restarted_and_does_not_outlive_or_block_it(local):
     [
         ("hub --listen 8470", "HOST:PORT"),
         ("hub --tls-cert a", "go together"),
-        ("hub --tls-cert a --tls-key b", "cannot read a and b"),
+        ("hub --tls-cert a --tls-key b", "cannot use a and b: No such file"),
         ("hub --nats-url nats://127.0.0.1:1", "go together"),
         ("hub --nats-server no-such-program", "install nats-server"),
         ("hub --lost-after soon", "such as 90s"),
