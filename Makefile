@@ -30,7 +30,7 @@ test-quick: install
 SEED ?= $(shell date +%s)
 MINUTES ?= 15
 chaos: install
-	$(BIN)/pytest tests/chaos/test_under_faults.py -s -x --chaos-seed=$(SEED) --chaos-seconds=$$(($(MINUTES) * 60))
+	$(BIN)/pytest tests/chaos -k every_disturbance -s -x --chaos-seed=$(SEED) --chaos-seconds=$$(($(MINUTES) * 60))
 
 # For a machine with an NVIDIA GPU. See docs/tasks/inspect-a-server.md.
 RECORDING ?= recording.json

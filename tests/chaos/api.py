@@ -19,6 +19,8 @@ _KINDS = {
     "GPUNode": (API_VERSION, "gpunodes"),
     "GPULease": (API_VERSION, "gpuleases"),
     "GPURepair": (API_VERSION, "gpurepairs"),
+    "GPUCheck": (API_VERSION, "gpuchecks"),
+    "GPUCheckRun": (API_VERSION, "gpucheckruns"),
     "GPUStack": (API_VERSION, "gpustacks"),
 }
 KINDS = tuple(_KINDS)

@@ -2,22 +2,23 @@
 
 from collections import Counter, defaultdict
 from datetime import datetime
-from itertools import product
+from itertools import combinations, product
 
 from gpufleet.api.names import HELD_TAINT, device_name
+from tests.chaos import long_checks
 from tests.chaos.api import NAMESPACE
-from tests.chaos.evidence import dig
+from tests.chaos.evidence import WHOLE, dig
 
 
 def one_owner(evidence):
-    """No two containers have a GPU at once, and none has one while it is reset or its driver is replaced."""
+    """The owner of a whole GPU has it alone, and nobody uses a GPU while it is reset or its driver is replaced."""
+    for node, users in evidence.company():
+        for one, other in combinations(users, 2):
+            if WHOLE in (one.part, other.part):
+                yield f"GPU {one.pci} of {node} had two owners: {one.pod} and {other.pod}"
     for node, beats in evidence.beats.items():
-        first, latest = {}, {}
+        first = {}
         for beat in beats:
-            before = latest.get(beat.pci, beat)
-            if beat.start in first and before.start != beat.start:
-                yield f"GPU {beat.pci} of {node} had two owners: {' and '.join(sorted([before.pod, beat.pod]))}"
-            latest[beat.pci] = beat
             for action in evidence.actions[node][first.setdefault(beat.start, beat).actions : beat.actions]:
                 if action == f"reset {beat.pci}" or action.startswith("load"):
                     yield f"{node} did `{action}` while {beat.pod} had GPU {beat.pci}"
@@ -130,7 +131,7 @@ CHECKS = (one_owner, budget_holds, windows_hold, no_action_twice, no_job_twice, 
 
 
 def violations(evidence):
-    return list(dict.fromkeys(each for check in CHECKS for each in check(evidence)))
+    return list(dict.fromkeys(each for check in (*CHECKS, *long_checks.CHECKS) for each in check(evidence)))
 
 
 def evictions(evidence):

@@ -1,18 +1,22 @@
 """The lab that is put through a run, and the ways in which its users act on it."""
 
+import asyncio
 import json
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 from gpufleet.api.names import API_VERSION
 from gpufleet.kube.client import Client
 from gpufleet_lab import operands
+from gpufleet_lab.addons.bmc import ADDRESS_VARIABLE, CREDENTIALS
 from gpufleet_lab.hardware.standins.nvidia_driver import remove_host_driver
 from gpufleet_lab.lab import LabOptions
 from tests.chaos import pods
 from tests.chaos.api import NAMESPACE, Api, until
-from tests.chaos.evidence import Evidence, dig
+from tests.chaos.evidence import Evidence, dig, uptime
 from tests.chaos.history import History
 from tests.support import kubectl
 
@@ -26,6 +30,8 @@ POLICY = {
     "windows": [
         {"priorities": ["Manual"], "schedule": "* * * * *", "durationSeconds": WINDOW_SECONDS, "timeZone": "Asia/Tokyo"}
     ],
+    # Cards fail over and over on purpose, so those that keep failing are only listed.
+    "quarantine": {"maxNodes": 0},
 }
 DRIVERS = ("570.86.15", "580.65.06")
 STACK = "nvidia"
@@ -38,6 +44,25 @@ OPTIONS = LabOptions(
         "policy": POLICY,
         "node": {"pollSeconds": 2},
         "operator": {"replicas": 2, "leaseSeconds": 10, "replaceNodes": {"karpenter": True}},
+    },
+)
+# It hands out its own GPUs. The next node serves the pool, and the last has no GPU.
+LOCAL_NODE = "n1"
+FLAP_SECONDS = 30
+_NIC_FAULTS = {
+    "down": {"limits": {"after-boot-seconds": 10}},
+    "flapping": {"limits": {"within-seconds": 10, "quiet-seconds": FLAP_SECONDS}},
+}
+_AWAY_FROM_GPUS = {"nodeSelector": {"kubernetes.io/hostname": OPTIONS.node_names[-1]}}
+# One more GPU leaves room for shares while another is fenced. The Deployments run where no node hangs.
+LONG_OPTIONS = replace(
+    OPTIONS,
+    gpus=("h100",) * 3,
+    values=OPTIONS.values
+    | {
+        "node": OPTIONS.values["node"] | {"faultCatalogue": {"nic": _NIC_FAULTS}},
+        "operator": OPTIONS.values["operator"] | _AWAY_FROM_GPUS,
+        "offload": _AWAY_FROM_GPUS,
     },
 )
 PLAN = {
@@ -87,12 +112,17 @@ def shorten_back_off(lab, node):
 class Cluster:
     def __init__(self, lab, client):
         self.lab, self.api = lab, Api(client)
-        self.evidence = Evidence(BUDGET, WINDOW_SECONDS)
+        self.evidence = Evidence(BUDGET, WINDOW_SECONDS, booted_at=time.time() - uptime())
         self.history = History(self.api, self.evidence.changes)
         self.machines = machines_with_gpus(lab)
         self.serving_node = OPTIONS.serving_node
         self.beats_folders = {node: lab.node_path(node, pods.BEATS) for node in self.machines}
         self.evidence.addresses = {card.uuid: card.pci for each in self.machines.values() for card in each.cards}
+        self.evidence.gpu_mebibytes = self.machines[LOCAL_NODE].cards[0].model.memory_bytes >> 20
+        self._earlier_orders = {node: len(lab.bmc_orders(node)) for node in self.machines}
+        self.hung = set()
+        # A node must not hang in the middle of its kubelet's restart, which would then wait in vain.
+        self.kubelets = asyncio.Lock()
 
     @classmethod
     @asynccontextmanager
@@ -113,6 +143,26 @@ class Cluster:
         reasons = {each["type"]: each["reason"] for each in status.get("conditions", ())}
         observed = status.get("observedGeneration", 0) >= max(generation, stack["metadata"]["generation"])
         return observed and (reasons.get("Progressing"), status.get("validated")) == ("Current", len(self.machines))
+
+    def power_orders(self, node):
+        return self.lab.bmc_orders(node)[self._earlier_orders[node] :]
+
+    async def hang(self, node):
+        self.evidence.called_for[node]["reboot"] += 1
+        async with self.kubelets:
+            self.hung.add(node)
+            await asyncio.to_thread(self.lab.hang, node)
+
+    def allow_power_cycle(self, node):
+        self.evidence.hangs[node].append(len(self.power_orders(node)))
+
+    async def set_plan(self, **changes):
+        spec = json.dumps([{"op": "replace", "path": "/spec", "value": PLAN["spec"] | changes}])
+        await asyncio.to_thread(kubectl, self.lab.kubeconfig, "patch", "gpurecoveryplan/all", "--type=json", "-p", spec)
+
+    def bmc_settings(self):
+        address = self.lab.environment()[ADDRESS_VARIABLE]
+        return {"address": address, "credentialsSecret": CREDENTIALS, "caConfigMap": CREDENTIALS}
 
     def phase(self, pod):
         """None once it is on its way out."""

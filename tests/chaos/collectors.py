@@ -6,12 +6,15 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from gpufleet.api.names import GROUP
+from gpufleet.api.names import DRIVER, GROUP
 from gpufleet.api.pool import POOL_DRIVER
+from tests.chaos import processes
 from tests.chaos.evidence import Beat, Remains, SlurmJob
 from tests.support import kubectl
 
-_LEFT_BY_WORK = "nodes,nodeholds,gpuleases,gpurepairs,jobs,pods,resourceclaims,resourceslices,devicetaintrules"
+_LEFT_BY_WORK = (
+    "nodes,nodeholds,gpuleases,gpurepairs,gpucheckruns,jobs,pods,resourceclaims,resourceslices,devicetaintrules"
+)
 
 
 async def gather(cluster):
@@ -21,12 +24,16 @@ async def gather(cluster):
     evidence.beats = {node: beats(cluster, node) for node in cluster.machines}
     evidence.cuts = set(_lines(cluster.beats_folders[cluster.serving_node] / "cuts"))
     evidence.actions = {node: machine.actions() for node, machine in cluster.machines.items()}
+    evidence.power_orders = {node: cluster.power_orders(node) for node in cluster.machines}
 
 
 def beats(cluster, node):
     addresses = {card.device_files[0]: card.pci for card in cluster.machines[node].cards}
     lines = _lines(cluster.beats_folders[node] / "log")
-    return [Beat(pod, start, addresses[file], int(actions)) for pod, start, file, actions in map(str.split, lines)]
+    return [
+        Beat(pod, start, addresses[file], int(actions), float(time), part)
+        for pod, start, file, actions, time, part in map(str.split, lines)
+    ]
 
 
 def _lines(log):
@@ -48,8 +55,20 @@ def remains(lab, kinds=_LEFT_BY_WORK):
         files += lab.node_path(node, "/run/cdi").glob(f"*{GROUP}-claim-*")
         files += lab.node_path(node, "/var/lib/gpufleet/claims").glob("*")
         files += lab.node_path(node, f"/var/lib/kubelet/plugins/{POOL_DRIVER}/claims").glob("*")
+        files += lab.node_path(node, f"/var/lib/kubelet/plugins/{DRIVER}/mps").glob("*/")
     objects = json.loads(kubectl(lab.kubeconfig, "get", kinds, "--all-namespaces", "-ojson").stdout)["items"]
-    return Remains(objects, [str(each.relative_to(lab.directory)) for each in files], slurm_jobs(lab), _tokens(lab))
+    names = [str(each.relative_to(lab.directory)) for each in files]
+    return Remains(objects, names, slurm_jobs(lab), _tokens(lab), list(on_gpus(lab)))
+
+
+def on_gpus(lab):
+    for daemon in processes.find(lab, lambda argv: any(word.endswith("/nvidia-cuda-mps-control") for word in argv)):
+        yield f"MPS daemon for {daemon.environment.get('CUDA_VISIBLE_DEVICES')}"
+    for node in lab.options.node_names:
+        for card in lab.machine(node).cards:
+            yield from (f"MIG instance {each.profile} on {card.pci} of {node}" for each in card.gpu_instances)
+            if card.mig_profiles is not None:
+                yield f"MIG mode on {card.pci} of {node}"
 
 
 def _tokens(lab):

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.chaos import cluster
-from tests.chaos.schedule import ROUND_SECONDS
+from tests.chaos.schedule import ROUND_SECONDS, is_long
 from tests.support import running_lab
 
 
@@ -11,7 +11,8 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture(scope="module")
-def lab():
-    with running_lab(cluster.OPTIONS) as lab:
+def lab(pytestconfig):
+    options = cluster.LONG_OPTIONS if is_long(pytestconfig.getoption("chaos_seconds")) else cluster.OPTIONS
+    with running_lab(options) as lab:
         cluster.furnish(lab)
         yield lab

@@ -1,17 +1,14 @@
 """Hangs a node, and has one remote action bring it back. This module plays the cloud and Karpenter."""
 
 import asyncio
-import json
 
-from gpufleet_lab.addons.bmc import ADDRESS_VARIABLE, CREDENTIALS
 from gpufleet_lab.release import NAMESPACE
 from tests.chaos.api import PATIENCE, until
-from tests.chaos.cluster import PLAN
+from tests.chaos.cluster import LOCAL_NODE as NODE
 from tests.chaos.evidence import dig
 from tests.machine_apis import Karpenter
-from tests.support import eventually, kubectl
+from tests.support import eventually
 
-NODE = "n1"
 _PROVIDER_ID = f"lab://{NODE}"
 
 
@@ -31,20 +28,15 @@ class DeadNode:
         if action == "replace-node":
             await asyncio.to_thread(Karpenter.install, lab.kubeconfig)
             self._claim = await self._karpenter.create(NODE, _PROVIDER_ID)
-        address = lab.environment()[ADDRESS_VARIABLE]
-        await self.set_plan(
+        if action == "power-cycle":
+            self._cluster.allow_power_cycle(NODE)
+        await self._cluster.set_plan(
             ladder=[{"action": action, "attempts": 5}],
             approvals=[{"id": "all", "standing": True, "actions": [action]}],
             timeouts={"settleSeconds": 1, "notReadySeconds": 1},
-            powerCycle={"address": address, "credentialsSecret": CREDENTIALS, "caConfigMap": CREDENTIALS},
+            powerCycle=self._cluster.bmc_settings(),
             runJob={"image": "busybox", "command": ["sh", "-c", "echo restart $GPUFLEET_NODE"], "effect": "Reboot"},
             replaceNode=Karpenter.settings,
-        )
-
-    async def set_plan(self, **changes):
-        spec = json.dumps([{"op": "replace", "path": "/spec", "value": PLAN["spec"] | changes}])
-        await asyncio.to_thread(
-            kubectl, self._lab.kubeconfig, "patch", "gpurecoveryplan/all", "--type=json", "-p", spec
         )
 
     def _deployed(self):
@@ -57,8 +49,7 @@ class DeadNode:
 
     async def hang(self):
         self._earlier = {repair["metadata"]["uid"] for repair in self._history.all("GPURepair")}
-        self._cluster.evidence.called_for[NODE]["reboot"] += 1
-        await asyncio.to_thread(self._lab.hang, NODE)
+        await self._cluster.hang(NODE)
         await until("a repair to open", self._repairs)
 
     def _repairs(self):
@@ -71,6 +62,7 @@ class DeadNode:
         if action == "replace-node":
             await self._replace()
         await until("the repair to end", lambda: all(dig(each, "status.finishedAt") for each in self._repairs()))
+        self._cluster.hung.remove(NODE)
         attempts = (attempt for repair in self._repairs() for attempt in dig(repair, "status.attempts", ()))
         return [(attempt["action"], attempt["outcome"]) for attempt in attempts]
 

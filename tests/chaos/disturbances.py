@@ -46,14 +46,20 @@ table ip stall {
 class Disturber:
     def __init__(self, cluster):
         self.packets_held = 0
+        self.time_is_up = False
+        self._begun = set()
         self.has_stalled = asyncio.Event()
         self._lab, self._history, self._api = cluster.lab, cluster.history, cluster.api
         self._cluster, self._evidence = cluster, cluster.evidence
         self._turns = defaultdict(asyncio.Lock)
 
     async def do(self, step):
+        """Returns None for a step that is dropped. Under load they queue up, and would outlast the run by far."""
         # A kill may hit a process whose watches are stalled, but must not end a pause early.
         async with self._turns[step.target, step.verb == "stall"]:
+            if self.time_is_up and (step.verb, step.target) in self._begun:
+                return None
+            self._begun.add((step.verb, step.target))
             if step.target == "kubelet":
                 return await self._restart_kubelet(step)
             if step.target == "api-server":
@@ -67,12 +73,14 @@ class Disturber:
     async def _users(self, node):
         """The pods that have a GPU of this node, once there are any."""
         deadline = time.monotonic() + _USER_SECONDS
-        while node in self._cluster.machines and time.monotonic() < deadline:
+        while node in self._cluster.machines.keys() - self._cluster.hung and time.monotonic() < deadline:
             seen = len(collectors.beats(self._cluster, node))
             await asyncio.sleep(1)
             beating = {beat.pod for beat in collectors.beats(self._cluster, node)[seen:]}
             if users := sorted(filter(self._cluster.phase, beating)):
                 return users
+            if self.time_is_up:
+                break
         return []
 
     def _excuse_the_gates_clients(self):
@@ -137,12 +145,13 @@ class Disturber:
         return _name(process)
 
     async def _restart_kubelet(self, step):
-        nodes = self._lab.options.node_names
-        node = nodes[step.choice % len(nodes)]
         await self._history.next_change(_CUES["node"], _CUE_SECONDS)
-        self._excuse_starting_pods(node)
-        await asyncio.to_thread(self._lab.restart_kubelet, node)
-        self._excuse_starting_pods(node)
+        async with self._cluster.kubelets:
+            nodes = [node for node in self._lab.options.node_names if node not in self._cluster.hung]
+            node = nodes[step.choice % len(nodes)]
+            self._excuse_starting_pods(node)
+            await asyncio.to_thread(self._lab.restart_kubelet, node)
+            self._excuse_starting_pods(node)
         return node
 
     async def _restart_api_server(self, step):

@@ -23,7 +23,7 @@ def left_by_work(remains):
         # A reboot's Job fails, as its pod goes down with the node.
         if kind == "Job" and not (dig(item, "status.succeeded") or dig(item, "status.failed")):
             yield f"{name}, unfinished"
-        if kind == "GPURepair" and not dig(item, "status.finishedAt"):
+        if kind in ("GPURepair", "GPUCheckRun") and not dig(item, "status.finishedAt"):
             yield f"{name}, unfinished"
         for marked in (item.get("spec", {}), *(dig(item, "spec.devices", ()) if kind == "ResourceSlice" else ())):
             yield from (f"taint {each['key']} on {name}" for each in marked.get("taints", ()) if GROUP in each["key"])
@@ -53,3 +53,4 @@ def _outside_the_api(remains):
     yield from (f"file {each}" for each in remains.files)
     yield from (f"Slurm job {number}, {job.state}" for number, job in remains.slurm_jobs.items())
     yield from (f"token {each}" for each in remains.tokens)
+    yield from remains.on_gpus

@@ -23,7 +23,8 @@ def beat_until_cut():
             while True:
                 actions = len(json.loads(Path("/hardware/state.json").read_text())["actions"])
                 server.echo(b"still mine?")
-                append("log", f"{socket.gethostname()} {start} {device} {actions}")
+                now = time.clock_gettime(time.CLOCK_BOOTTIME)
+                append("log", f"{socket.gethostname()} {start} {device} {actions} {now:.2f} whole")
                 time.sleep(0.5)
         finally:
             # If it is never let in again, nothing else would show the loss.

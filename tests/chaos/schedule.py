@@ -15,6 +15,11 @@ ROUND_SECONDS = 45
 LONG_STALL_SECONDS = 100
 
 
+def is_long(seconds):
+    """Only a long run has the kinds of work that take minutes."""
+    return seconds > ROUND_SECONDS
+
+
 class Step(NamedTuple):
     at: float
     verb: str

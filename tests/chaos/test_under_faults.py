@@ -79,7 +79,7 @@ async def test_a_dead_node_comes_back_once_while_the_operator_is_killed(lab, clu
             print(await disturber.do(Step(0, "kill", "operator", 0, 0)))
             await cluster.history.next_change(("GPURepair", "NodeHold"), PATIENCE)
 
-    dead, disturber, earlier_orders = DeadNode(cluster), Disturber(cluster), len(lab.bmc_orders(NODE))
+    dead, disturber = DeadNode(cluster), Disturber(cluster)
     await dead.prepare(action)
     assert await cluster.start_pod(pods.on_a_gpu(action))
     await dead.hang()
@@ -89,11 +89,11 @@ async def test_a_dead_node_comes_back_once_while_the_operator_is_killed(lab, clu
         assert not killing.done()
     finally:
         killing.cancel()
-    await dead.set_plan()
+    await cluster.set_plan()
     await nothing_is_left(leftovers.left_by_work, lab)
     await check(cluster)
     assert (checks.evictions(cluster.evidence), list(checks.gaps(cluster.evidence))) == ([action], [])
-    orders = [order for order, _ in groupby(lab.bmc_orders(NODE)[earlier_orders:])]
+    orders = [order for order, _ in groupby(cluster.power_orders(NODE))]
     assert orders == (["ForceOff", "On"] if action == "power-cycle" else [])
 
 
