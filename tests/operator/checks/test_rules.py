@@ -1,5 +1,6 @@
 """Which runs start, how one goes through its steps, and which are kept."""
 
+import dataclasses
 from datetime import timedelta
 
 import msgspec
@@ -14,6 +15,7 @@ from gpufleet.api.names import DRIVER, device_name
 from gpufleet.api.nodehold import Blocker, HoldPhase, NodeHold, NodeHoldStatus
 from gpufleet.fleet.serving import never_evicts
 from gpufleet.fleet.users import Occupants
+from gpufleet.kube.types.core import NodeStatus
 from gpufleet.kube.types.dra import ResourceClaim
 from gpufleet.kube.types.pod import Pod
 from gpufleet.kube.types.workloads import Job
@@ -171,6 +173,32 @@ def test_the_hold_goes_only_after_the_pod_and_after_the_node_has_fenced_what_fai
     assert clean_up(failed, view(), Parts(parts.hold))[0].release == []
     assert clean_up(failed, fenced, Parts(parts.hold))[0].release == [parts.hold]
     assert parts.hold.metadata.labels == {RUN_LABEL: current.metadata.uid}
+
+
+def test_a_test_on_a_node_that_has_hung_gives_way_to_the_nodes_repair():
+    current = run(gpus=cards(2))
+    parts, repair = running(current), hold_of(run("other"), HoldPhase.DRAINING)
+    repair = replace(repair, spec=replace(repair.spec, node_down=True))
+    answering = view(runs=[current], holds=[parts.hold, repair])
+    silent = replace(answering.node, status=NodeStatus())
+    dead = dataclasses.replace(answering, node=silent)
+    status, _ = advance(current, dead, parts, "system", None, ())
+    assert status.phase == "Cancelled"
+    cancelled, stuck = replace(current, status=status), Parts(parts.hold, pods=parts.pods)
+    assert clean_up(cancelled, dead, parts)[0].cancel == [parts.job]
+    assert clean_up(cancelled, dead, stuck)[0].release == [parts.hold]
+
+    queued = replace(repair, status=NodeHoldStatus(phase=HoldPhase.QUEUED))
+    for other in (answering, dataclasses.replace(dead, holds=[parts.hold, queued])):
+        assert clean_up(cancelled, other, stuck)[0].release == []
+
+
+@pytest.mark.parametrize("faulty", [(0,), (0, 1)])
+def test_a_gpu_that_gets_a_fault_before_its_run_starts_keeps_waiting_for_its_check(faulty):
+    current = run(devices=(address(0), address(1)), trigger=Trigger.REPAIR, requests=("r0", "r1"))
+    after, changes = step(current, Parts(), status={"incidents": tuple(incident("nic", "down", at) for at in faulty)})
+    assert (after.finished, changes.release, changes.create) == (False, [current], [])
+    assert step(current, Parts())[1].release == []
 
 
 def test_releasing_the_hold_or_dismissing_the_run_stops_the_test():

@@ -138,6 +138,9 @@ def advance(
         devices = run.spec.devices if view.allocating else ()
         chosen = (gpu for gpu in view.testable(check) if not devices or gpu.pci in devices)
         gpus = tuple(CardResult(gpu.pci, gpu.uuid, gpu.serial, gpu.model) for gpu in chosen)
+        if run.spec.requests and not {gpu.pci for gpu in gpus}.issuperset(run.spec.devices):
+            # Its end would send a GPU to work untested. The requests get new runs once their GPUs can be tested.
+            return run.status, Changes(release=[run])
         if not gpus:
             return end(RunPhase.COULD_NOT_RUN, "the check is for none of these GPUs, or they have another fault")
         status = replace(status, gpus=gpus)
@@ -192,6 +195,8 @@ def _reason_to_cancel(run: GPUCheckRun, view: NodeView, parts: Parts) -> str:
         return "a person dismissed it"
     if (parts.job or run.status.step in (Step.DRAIN, Step.ACTION)) and (parts.hold is None or parts.hold.deleting):
         return "its NodeHold was released"
+    if view.held_as_dead and parts.hold and parts.hold.ready:
+        return "the node does not answer, and its repair goes first"
     if run.spec.trigger is not Trigger.SCHEDULE:
         return ""
     return view.halt.message if view.halt and not parts.job else reason_to_yield(view, run)
@@ -219,14 +224,15 @@ def _judged(
 def clean_up(run: GPUCheckRun | None, view: NodeView, parts: Parts) -> tuple[Changes, datetime | None]:
     """Removes what a finished or deleted run has left. Also returns when to look again if nothing changes.
 
-    The hold goes last: after the test's pod, and after the node has fenced the GPUs that failed.
+    The hold goes last: after the test's pod, and after the node has fenced the GPUs that failed. A dead node ends
+    no pod, and the hold of its repair, which waits for this one, keeps the GPUs from work.
     """
     if parts.job:
         if not parts.job.deleting:
             return Changes(cancel=[parts.job]), None
         if jobs.RECORD_FINALIZER in parts.job.metadata.finalizers:
             return Changes(recorded=[parts.job]), None
-    if parts.job or not all(pod.finished for pod in parts.pods):
+    if (parts.job or not all(pod.finished for pod in parts.pods)) and not view.held_as_dead:
         return Changes(), None
     if run and run.status.finished_at and not run.spec.dismissed and parts.hold:
         incidents = view.gpu_node.status.incidents if view.gpu_node else ()

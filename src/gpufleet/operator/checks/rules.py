@@ -61,6 +61,12 @@ class NodeView:
     def allocating(self) -> bool:
         return self.gpu_node is not None and is_true(self.gpu_node.status.conditions, "Allocating")
 
+    @property
+    def held_as_dead(self) -> bool:
+        """Whether a repair has taken the node because it does not answer. No test on it can end until that has run."""
+        is_down = self.node is not None and not self.node.ready
+        return is_down and any(hold.spec.node_down and hold.admitted for hold in self.holds)
+
     def runs_of(self, check: str) -> list[GPUCheckRun]:
         return sorted((run for run in self.runs if run.spec.check == check), key=lambda run: run.order)
 
