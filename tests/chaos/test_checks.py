@@ -3,14 +3,15 @@
 import subprocess
 from collections import Counter
 from dataclasses import replace
+from datetime import UTC, datetime
 
 import msgspec
 import pytest
 
 from gpufleet.api.names import HELD_TAINT, device_name
 from gpufleet_lab.hardware.state import State
-from tests.chaos import checks, leftovers, pods
-from tests.chaos.evidence import Beat, Change, Evidence, Remains, SlurmJob
+from tests.chaos import checks, leftovers, long_checks, pods
+from tests.chaos.evidence import AFTER_REPAIR, DESTROYED, WHOLE, Beat, Change, Evidence, Fence, Remains, SlurmJob
 from tests.chaos.schedule import MENU, schedule
 
 FIRST, SECOND = "0000:18:00.0", "0000:1b:00.0"
@@ -215,6 +216,119 @@ def test_a_job_that_runs_twice(run, job, violation):
     assert checks.violations(run) == [violation]
 
 
+def timestamp(seconds):
+    return datetime.fromtimestamp(seconds, UTC).isoformat()
+
+
+def use(evidence, name, began, ended, part=WHOLE, actions=0, pci=FIRST, created=None):
+    """A pod on n1 has a GPU between these times."""
+    beats = [Beat(name, name, pci, actions, time, part) for time in (began, ended)]
+    evidence.beats["n1"] = sorted([*evidence.beats["n1"], *beats], key=lambda beat: beat.time)
+    happen(evidence, pod(name, metadata={"creationTimestamp": timestamp(created or began - 1)}))
+
+
+def check_run(name, began, ended, check=AFTER_REPAIR, requests=("r",), **result):
+    gpu = {"pci": FIRST, "tested": True, "figures": {"began": began, "ended": ended}, **result}
+    spec = {"node": "n1", "check": check, "requests": requests}
+    return item("GPUCheckRun", name, spec, {"finishedAt": timestamp(ended), "gpus": [gpu]})
+
+
+@pytest.fixture
+def long_run():
+    """One GPU is shared in both ways, is reset, fails and passes its check, is fenced, and is reset again."""
+    evidence = Evidence(gpu_mebibytes=80, actions={"n1": [f"reset {FIRST}"] * 2}, beats={"n1": []})
+    evidence.called_for["n1"] = Counter(evidence.actions["n1"])
+    evidence.checked_nodes.add("n1")
+    use(evidence, "a", 10, 20, "50M")
+    use(evidence, "b", 12, 14, "30M")
+    use(evidence, "c", 16, 22, "30M")
+    use(evidence, "d", 30, 40, "MIG-1")
+    use(evidence, "e", 32, 42, "MIG-2")
+    use(evidence, "f", 50, 60)
+    happen(evidence, check_run("failed", 70, 72, failures=["slow"]), check_run("passed", 80, 82))
+    use(evidence, "g", 90, 105, actions=1)
+    evidence.fences.append(Fence("n1", FIRST, 100, 120))
+    use(evidence, "h", 125, 130, actions=1, created=110)
+    evidence.power_orders["n1"], evidence.hangs["n1"] = ["ForceOff", "ForceOff", "On"], [0]
+    return evidence
+
+
+def test_a_sound_long_run_passes_and_has_every_kind_of_work(long_run):
+    assert checks.violations(long_run) == []
+    assert list(long_checks.tally(long_run).values()) == [2, 1, 1, 1, 1, 1, 1]
+    assert set(long_checks.tally(Evidence()).values()) == {0}
+
+
+@pytest.mark.parametrize(
+    ("times", "fields", "violation"),
+    [
+        ((17, 18), {"part": "1M"}, f"GPU {FIRST} of n1 had 81 MiB promised to a and c and x"),
+        ((52, 54), {"part": "1M"}, f"GPU {FIRST} of n1 had two owners: f and x"),
+        ((21, 25), {}, f"GPU {FIRST} of n1 had two owners: c and x"),
+        ((41, 45), {}, f"GPU {FIRST} of n1 had two owners: e and x"),
+        ((34, 36), {"part": "MIG-2"}, f"GPU {FIRST} of n1 had one MIG device given twice among d and e and x"),
+        ((41, 45), {"part": "1M"}, f"GPU {FIRST} of n1 had both MIG devices and memory shares for e and x"),
+        ((44, 46), {"part": DESTROYED}, "the MIG device of pod x was destroyed"),
+        ((75, 76), {"actions": 1}, f"x got GPU {FIRST} of n1, which had failed failed"),
+        ((110, 115), {"actions": 1}, f"x got GPU {FIRST} of n1, which was fenced for its NIC"),
+        ((140, 150), {"actions": 2}, f"x got GPU {FIRST} of n1, which had passed no check since `reset {FIRST}`"),
+    ],
+)
+def test_a_pod_that_should_not_have_had_its_gpu(long_run, times, fields, violation):
+    use(long_run, "x", *times, **fields)
+    assert checks.violations(long_run) == [violation]
+
+
+def test_a_fence_stops_neither_a_pod_that_was_on_its_way_nor_one_on_another_gpu(long_run):
+    use(long_run, "x", 110, 115, actions=1, created=99)
+    use(long_run, "y", 110, 115, actions=1, pci=SECOND)
+    assert checks.violations(long_run) == []
+
+
+def test_a_reset_under_a_sharer(long_run):
+    long_run.beats["n1"] = [Beat("x", "x", FIRST, count, part="1M") for count in (0, 1)]
+    assert checks.violations(long_run) == [f"n1 did `reset {FIRST}` while x had GPU {FIRST}"]
+
+
+@pytest.mark.parametrize("times", [(55, 57), (59, 62), (45, 65)])
+def test_a_check_on_a_gpu_that_a_pod_has(long_run, times):
+    happen(long_run, check_run("early", *times, check="by-hand"))
+    assert checks.violations(long_run) == [f"early tested GPU {FIRST} of n1 while f had it"]
+
+
+@pytest.mark.parametrize(
+    ("ended", "violations"),
+    [
+        (check_run("passed-again", 133, 135), 0),
+        (check_run("could-not-run", 133, 135, tested=False), 0),
+        (check_run("could-not-run-before", 121, 123, tested=False), 1),
+        (check_run("not-waited-for", 133, 135, tested=False, requests=()), 1),
+        (check_run("another-check", 133, 135, check="by-hand"), 1),
+        (check_run("another-gpu", 133, 135, pci=SECOND), 1),
+        (check_run("too-late", 153, 155), 1),
+    ],
+)
+def test_which_run_lets_a_gpu_return_after_its_reset(long_run, ended, violations):
+    use(long_run, "x", 140, 150, actions=2)
+    happen(long_run, ended)
+    assert len(checks.violations(long_run)) == violations
+
+
+@pytest.mark.parametrize(
+    ("orders", "hangs", "violation"),
+    [
+        (["ForceOff"], [], "the BMC of n1 was sent ForceOff for 0 hangs"),
+        (["ForceOff", "On", "ForceOff"], [0], "the BMC of n1 was sent ForceOff, On, ForceOff for 1 hangs"),
+        (["ForceRestart"], [0], "the BMC of n1 was sent ForceRestart for 1 hangs"),
+        (["ForceOff", "On"], [1], "n1 was switched off while the budget was full"),
+        (["ForceOff", "On"] * 2, [0, 3], "n1 was switched off while the budget was full"),
+    ],
+)
+def test_a_power_cycle_that_should_not_be(long_run, orders, hangs, violation):
+    long_run.power_orders["n1"], long_run.hangs["n1"] = orders, hangs
+    assert checks.violations(long_run) == [violation]
+
+
 TAINTED_SLICE = item("ResourceSlice", "s", {"devices": [{"taints": [{"key": "gpufleet.dev/unhealthy"}]}]})
 EMPTY_SLICE = item("ResourceSlice", "empty", {"devices": None})
 HELD_JOB = item("Job", "j", status={"succeeded": 1}, finalizers=["gpufleet.dev/record-result"])
@@ -222,6 +336,7 @@ OUTSIDE_THE_API = [
     (Remains(files=["run/cdi/a.json"]), "file run/cdi/a.json"),
     (Remains(slurm_jobs={7: SlurmJob("x", "RUNNING")}), "Slurm job 7, RUNNING"),
     (Remains(tokens=["t"]), "token t"),
+    (Remains(on_gpus=["MPS daemon for GPU-1"]), "MPS daemon for GPU-1"),
 ]
 
 
@@ -238,6 +353,7 @@ OUTSIDE_THE_API = [
         (Remains([item("Job", "j")]), "Job j, unfinished"),
         (Remains([HELD_JOB]), "finalizer gpufleet.dev/record-result on Job j"),
         (Remains([item("GPURepair", "r")]), "GPURepair r, unfinished"),
+        (Remains([item("GPUCheckRun", "r")]), "GPUCheckRun r, unfinished"),
         *OUTSIDE_THE_API,
     ],
 )
