@@ -24,7 +24,7 @@ _CUES = {
 }
 _CUE_SECONDS = 2
 # How long the kill of a node's process or its gate waits for a pod that it could disturb. An upgrade may come first.
-_USER_SECONDS = 90
+USER_SECONDS = 90
 # Run in a pod's network. Only connections that have spoken since hear the API server, so requests work and the
 # watches that were open fall silent. TCP delivers what they missed once the table has gone. The priorities
 # lie outside kube-proxy's translation, for a pod in its node's network.
@@ -44,22 +44,17 @@ table ip stall {
 
 
 class Disturber:
-    def __init__(self, cluster):
+    def __init__(self, cluster, user_seconds=USER_SECONDS):
+        self._user_seconds = user_seconds
         self.packets_held = 0
-        self.time_is_up = False
-        self._begun = set()
         self.has_stalled = asyncio.Event()
         self._lab, self._history, self._api = cluster.lab, cluster.history, cluster.api
         self._cluster, self._evidence = cluster, cluster.evidence
         self._turns = defaultdict(asyncio.Lock)
 
     async def do(self, step):
-        """Returns None for a step that is dropped. Under load they queue up, and would outlast the run by far."""
         # A kill may hit a process whose watches are stalled, but must not end a pause early.
         async with self._turns[step.target, step.verb == "stall"]:
-            if self.time_is_up and (step.verb, step.target) in self._begun:
-                return None
-            self._begun.add((step.verb, step.target))
             if step.target == "kubelet":
                 return await self._restart_kubelet(step)
             if step.target == "api-server":
@@ -72,15 +67,13 @@ class Disturber:
 
     async def _users(self, node):
         """The pods that have a GPU of this node, once there are any."""
-        deadline = time.monotonic() + _USER_SECONDS
+        deadline = time.monotonic() + self._user_seconds
         while node in self._cluster.machines.keys() - self._cluster.hung and time.monotonic() < deadline:
             seen = len(collectors.beats(self._cluster, node))
             await asyncio.sleep(1)
             beating = {beat.pod for beat in collectors.beats(self._cluster, node)[seen:]}
             if users := sorted(filter(self._cluster.phase, beating)):
                 return users
-            if self.time_is_up:
-                break
         return []
 
     def _excuse_the_gates_clients(self):
@@ -107,7 +100,7 @@ class Disturber:
             found = await self._find(step.target, processes.runs("gpufleet", step.target), chosen)
             process = found[step.choice % len(found)]
             if step.verb == "pause":
-                await self._until_it_renews(process)
+                await self.until_an_operator_leads(unless=lambda process=process: process.ended)
             elif step.verb == "kill" and step.target in ("node", "gate"):
                 users = await self._users(_name(process))
                 print(f"{step}: {', '.join(users) or 'no pod'} had a GPU of {_name(process)}")
@@ -115,13 +108,13 @@ class Disturber:
             if chosen(process) and not process.ended:
                 return process
 
-    async def _until_it_renews(self, process):
+    async def until_an_operator_leads(self, unless=lambda: False):
         """A process that was just started again has its name in the Lease before it leads."""
         since = datetime.now(UTC)
 
         def renewed():
             lease = self._history.get("Lease", LEASE)["spec"]
-            return datetime.fromisoformat(lease["renewTime"]) > since or process.ended
+            return datetime.fromisoformat(lease["renewTime"]) > since or unless()
 
         for _ in range(2):  # by the second write it has seen the answer to its first
             await until("the Lease to be renewed", renewed)

@@ -9,23 +9,26 @@ from dataclasses import replace
 
 from tests.chaos import checks, collectors, long_checks, long_workloads, workloads
 from tests.chaos.api import PATIENCE
-from tests.chaos.disturbances import Disturber
-from tests.chaos.schedule import is_long, schedule
+from tests.chaos.disturbances import USER_SECONDS, Disturber
+from tests.chaos.schedule import ROUND_SECONDS, is_long, schedule
 from tests.support import eventually
 
 # Each check goes through the whole history, so a long run checks less often.
 CHECK_SECONDS, LONG_CHECK_SECONDS = 10, 40
+# A long run has many more kills, and a kill that waits for a pod delays its round.
+LONG_USER_SECONDS = 10
 
 
 class Run:
     def __init__(self, cluster, seed, seconds):
-        self.disturber = Disturber(cluster)
         self._cluster, self._seed, self._seconds = cluster, seed, seconds
-        self._outcomes = dict.fromkeys(schedule(seed, seconds), "not begun")
         self._stop, self._drains, self._is_long = asyncio.Event(), workloads.Drains(), is_long(seconds)
+        self.disturber = Disturber(cluster, LONG_USER_SECONDS if self._is_long else USER_SECONDS)
+        # By the round's number and the step.
+        self._outcomes = {}
 
     def __str__(self):
-        steps = (f"{step}: {outcome}" for step, outcome in self._outcomes.items())
+        steps = (f"round {number}, {step}: {outcome}" for (number, step), outcome in self._outcomes.items())
         tally = (f"{count} times {kind}" for kind, count in self._tally().items())
         return "\n".join([*steps, *tally, f"--chaos-seed={self._seed} --chaos-seconds={self._seconds}"])
 
@@ -41,9 +44,7 @@ class Run:
             self._began = time.monotonic()
             checking = tasks.create_task(self._keep_checking())
             working = [tasks.create_task(self._repeat(number, *job)) for number, job in enumerate(jobs)]
-            if self._is_long:
-                asyncio.get_running_loop().call_later(self._seconds, setattr, self.disturber, "time_is_up", True)
-            await asyncio.wait([tasks.create_task(self._disturb(step)) for step in self._outcomes])
+            await self._play_rounds()
             await eventually(self._has_progressed, PATIENCE)
             self._stop.set()
             await asyncio.wait(working)
@@ -55,18 +56,39 @@ class Run:
         work = long_workloads.LongWork(self._cluster, chance, self._stop, self._drains)
         while not self._stop.is_set():
             await job(work, *arguments)
-            if self._is_long and self._seconds - self._elapsed < long_workloads.SECONDS_NEEDED.get(job, -math.inf):
+            if self._is_long and self._time_left < long_workloads.SECONDS_NEEDED.get(job, -math.inf):
                 await self._stop.wait()
 
     @property
     def _elapsed(self):
         return time.monotonic() - self._began
 
-    async def _disturb(self, step):
+    @property
+    def _time_left(self):
+        return self._seconds - self._elapsed
+
+    async def _play_rounds(self):
+        """A round that overruns is followed by as long a rest. On a busy machine the operator would else never lead."""
+        async with asyncio.TaskGroup() as tasks:
+            for number, steps in enumerate(schedule(self._seed, self._seconds), 1):
+                due = self._elapsed + ROUND_SECONDS
+                playing = {step: tasks.create_task(self._disturb(number, step)) for step in steps}
+                await asyncio.wait(task for step, task in playing.items() if step.verb != "stall")
+                if not self._is_long or self._time_left <= 0:
+                    break
+                await self.disturber.until_an_operator_leads()
+                await asyncio.sleep(min(abs(due - self._elapsed), self._time_left))
+
+    async def _disturb(self, number, step):
+        if number > 1:
+            if step.at > self._time_left:
+                await asyncio.sleep(self._time_left)
+                return
+            step = step._replace(seconds=min(step.seconds, self._time_left - step.at))
         await asyncio.sleep(step.at)
-        self._outcomes[step] = "begun"
+        self._outcomes[number, step] = "begun"
         outcome = await self.disturber.do(step)
-        self._outcomes[step] = f"{outcome}; over at {self._elapsed:.1f} s" if outcome else "dropped, as time was up"
+        self._outcomes[number, step] = f"{outcome}; over at {self._elapsed:.1f} s"
 
     async def _has_progressed(self):
         await collectors.gather(self._cluster)

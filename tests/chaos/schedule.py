@@ -33,16 +33,17 @@ class Step(NamedTuple):
 
 
 def schedule(seed, seconds):
-    """Rounds, each of which has every disturbance once. They may overlap."""
+    """Rounds, each of which has every disturbance once. Those may overlap, and their times count from its start."""
     chance = random.Random(seed)
-    rounds = max(1, seconds // ROUND_SECONDS)
-    span = seconds / rounds
-    steps = []
-    for start in (number * span for number in range(rounds)):
+    span = min(seconds, ROUND_SECONDS)
+    rounds = []
+    for start in range(0, seconds, span):
+        steps = []
         for verb, (targets, lengths) in MENU.items():
             for target in targets:
-                at, length = start + chance.uniform(0, span), chance.uniform(*lengths)
-                if verb == "stall" and at + LONG_STALL_SECONDS < seconds and chance.random() < 0.1:
+                at, length = chance.uniform(0, span), chance.uniform(*lengths)
+                if verb == "stall" and start + at + LONG_STALL_SECONDS < seconds and chance.random() < 0.1:
                     length = LONG_STALL_SECONDS
                 steps.append(Step(at, verb, target, length, chance.randrange(6)))
-    return sorted(steps)
+        rounds.append(sorted(steps))
+    return rounds

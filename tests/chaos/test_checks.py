@@ -379,7 +379,7 @@ def test_a_leftover_of_the_uninstall(remains, leftover):
 
 @pytest.mark.parametrize("seconds", [1, 45, 3600])
 def test_a_schedule_follows_from_its_seed_and_has_all_disturbances(seconds):
-    steps = schedule(7, seconds)
-    assert steps == schedule(7, seconds) != schedule(8, seconds)
-    assert {step[1:3] for step in steps} == {(verb, each) for verb, (targets, _) in MENU.items() for each in targets}
-    assert steps[-1].at <= seconds
+    rounds, menu = schedule(7, seconds), [(verb, each) for verb, (targets, _) in MENU.items() for each in targets]
+    assert rounds == schedule(7, seconds) != schedule(8, seconds)
+    assert [sorted(step[1:3] for step in steps) for steps in rounds] == [sorted(menu)] * max(1, seconds // 45)
+    assert max(steps[-1].at for steps in rounds) <= min(seconds, 45)
