@@ -19,6 +19,7 @@ _KINDS = {
     "GPUNode": (API_VERSION, "gpunodes"),
     "GPULease": (API_VERSION, "gpuleases"),
     "GPURepair": (API_VERSION, "gpurepairs"),
+    "GPURecoveryPlan": (API_VERSION, "gpurecoveryplans"),
     "GPUCheck": (API_VERSION, "gpuchecks"),
     "GPUCheckRun": (API_VERSION, "gpucheckruns"),
     "GPUStack": (API_VERSION, "gpustacks"),

@@ -15,7 +15,7 @@ from gpufleet_lab.addons.bmc import ADDRESS_VARIABLE, CREDENTIALS
 from gpufleet_lab.hardware.standins.nvidia_driver import remove_host_driver
 from gpufleet_lab.lab import LabOptions
 from tests.chaos import pods
-from tests.chaos.api import NAMESPACE, Api, until
+from tests.chaos.api import NAMESPACE, Api, path_of, until
 from tests.chaos.evidence import Evidence, dig, uptime
 from tests.chaos.history import History
 from tests.support import kubectl
@@ -157,8 +157,9 @@ class Cluster:
         self.evidence.hangs[node].append(len(self.power_orders(node)))
 
     async def set_plan(self, **changes):
-        spec = json.dumps([{"op": "replace", "path": "/spec", "value": PLAN["spec"] | changes}])
-        await asyncio.to_thread(kubectl, self.lab.kubeconfig, "patch", "gpurecoveryplan/all", "--type=json", "-p", spec)
+        patch = [{"op": "replace", "path": "/spec", "value": PLAN["spec"] | changes}]
+        path = path_of(PLAN["kind"], PLAN["metadata"]["name"])
+        await self.api.call("PATCH", path, body=patch, content_type="application/json-patch+json")
 
     def bmc_settings(self):
         address = self.lab.environment()[ADDRESS_VARIABLE]

@@ -25,6 +25,9 @@ _CUES = {
 _CUE_SECONDS = 2
 # How long the kill of a node's process or its gate waits for a pod that it could disturb. An upgrade may come first.
 USER_SECONDS = 90
+# Kubernetes' own watches back off further at each failure, until two minutes pass without one. With closer restarts,
+# the scheduler and the kubelets are blind for most of a run, and nodes that work turn NotReady.
+_API_SERVER_SECONDS = 150
 # Run in a pod's network. Only connections that have spoken since hear the API server, so requests work and the
 # watches that were open fall silent. TCP delivers what they missed once the table has gone. The priorities
 # lie outside kube-proxy's translation, for a pod in its node's network.
@@ -47,6 +50,7 @@ class Disturber:
     def __init__(self, cluster, user_seconds=USER_SECONDS):
         self._user_seconds = user_seconds
         self.packets_held = 0
+        self._api_server_spared_until = 0
         self.has_stalled = asyncio.Event()
         self._lab, self._history, self._api = cluster.lab, cluster.history, cluster.api
         self._cluster, self._evidence = cluster, cluster.evidence
@@ -148,6 +152,9 @@ class Disturber:
         return node
 
     async def _restart_api_server(self, step):
+        if time.monotonic() < self._api_server_spared_until:
+            return "skipped, as the last restart was too recent"
+        self._api_server_spared_until = time.monotonic() + _API_SERVER_SECONDS
         [process] = await self._find("API server", lambda argv: Path(argv[0]).name == "kube-apiserver")
         await self._history.next_change(_CUES["operator"], _CUE_SECONDS)
         await self._kill(process, step)

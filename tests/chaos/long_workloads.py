@@ -27,19 +27,17 @@ _CHECKS = {
     # It competes with pods for its GPU, and the node's other runs wait meanwhile.
     _BY_HAND: {"waitSeconds": 20},
 }
-# On a busy machine, a node that works can be NotReady for a while after the API server's restart.
-_NOT_READY_SECONDS = 45
+_ACTIONS = ("reset", "reboot", "power-cycle")
+# The plan has this only for a hang. After the API server's restart, a node that works can be NotReady for a while too.
+_POWER_CYCLES = {
+    "ladder": [{"action": action, "attempts": 5} for action in _ACTIONS],
+    "approvals": [{"id": "all", "standing": True, "actions": _ACTIONS}],
+    "timeouts": PLAN["spec"]["timeouts"] | {"notReadySeconds": 30},
+}
 
 
 @contextlib.asynccontextmanager
 async def configured(cluster):
-    actions = [*(rung["action"] for rung in PLAN["spec"]["ladder"]), "power-cycle"]
-    await cluster.set_plan(
-        ladder=[{"action": action, "attempts": 5} for action in actions],
-        approvals=[{"id": "all", "standing": True, "actions": actions}],
-        timeouts=PLAN["spec"]["timeouts"] | {"notReadySeconds": _NOT_READY_SECONDS},
-        powerCycle=cluster.bmc_settings(),
-    )
     test = {"image": speed.IMAGE, "command": ["sh", "-c", _TEST], "peers": {"enabled": False}}
     for name, spec in _CHECKS.items():
         await cluster.create(manifest("GPUCheck", name, test | spec | {"nodeLabels": {"kubernetes.io/hostname": NODE}}))
@@ -49,7 +47,6 @@ async def configured(cluster):
     for name in _CHECKS:
         await cluster.api.delete("GPUCheck", name)
     await cluster.api.patch("Node", NODE, {"metadata": {"labels": {SHARING_LABEL: None}}})
-    await cluster.set_plan()
 
 
 class LongWork(Work):
@@ -163,6 +160,7 @@ class LongWork(Work):
         await until("the drains to end", lambda: not self._drains.under_way)
         async with self._held(self._cluster.serving_node, scope="Close"):
             repaired = self._watch_repairs(NODE)
+            await self._cluster.set_plan(**_POWER_CYCLES, powerCycle=self._cluster.bmc_settings())
             await self._cluster.hang(NODE)
             await until("the dead node's hold", status)
             await asyncio.sleep(5)  # for an order that should not come
@@ -171,6 +169,7 @@ class LongWork(Work):
         self._drains.barred_nodes = {NODE}
         await until("the power cycle", repaired)
         self._cluster.hung.remove(NODE)
+        await self._cluster.set_plan()
         self._drains.barred_nodes = set()
 
 
