@@ -73,7 +73,7 @@ class Run:
             for number, steps in enumerate(schedule(self._seed, self._seconds), 1):
                 due = self._elapsed + ROUND_SECONDS
                 playing = {step: tasks.create_task(self._disturb(number, step)) for step in steps}
-                await asyncio.wait(task for step, task in playing.items() if step.verb != "stall")
+                await asyncio.wait([task for step, task in playing.items() if step.verb != "stall"])
                 if not self._is_long or self._time_left <= 0:
                     break
                 await self.disturber.until_an_operator_leads()
