@@ -26,6 +26,8 @@ class Run:
         self.disturber = Disturber(cluster, LONG_USER_SECONDS if self._is_long else USER_SECONDS)
         # By the round's number and the step.
         self._outcomes = {}
+        # Once time is up: the kinds of work that have yet to happen.
+        self._lacking = []
 
     def __str__(self):
         steps = (f"round {number}, {step}: {outcome}" for (number, step), outcome in self._outcomes.items())
@@ -56,8 +58,14 @@ class Run:
         work = long_workloads.LongWork(self._cluster, chance, self._stop, self._drains)
         while not self._stop.is_set():
             await job(work, *arguments)
-            if self._is_long and self._time_left < long_workloads.SECONDS_NEEDED.get(job, -math.inf):
-                await self._stop.wait()
+            while self._is_too_late_for(job) and not self._stop.is_set():
+                await asyncio.sleep(1)
+
+    def _is_too_late_for(self, job):
+        """A kind of work that is lacking may need another repair or upgrade, but never another power cycle."""
+        if not self._is_long or (self._lacking and job is not long_workloads.LongWork.power_cycle):
+            return False
+        return self._time_left < long_workloads.SECONDS_NEEDED.get(job, -math.inf)
 
     @property
     def _elapsed(self):
@@ -93,7 +101,7 @@ class Run:
     async def _has_progressed(self):
         await collectors.gather(self._cluster)
         lacking = checks.lack_of_progress(self._cluster.evidence)
-        lacking += [kind for kind, count in self._tally().items() if not count]
+        self._lacking = lacking = lacking + [kind for kind, count in self._tally().items() if not count]
         await asyncio.sleep((10 if self._is_long else 1) if lacking else 0)
         assert not lacking, f"it never happened that {'; '.join(lacking)}"
         return True
