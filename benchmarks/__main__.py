@@ -16,6 +16,7 @@ NAMES = (
     "status",
     "plan",
     "scale",
+    "live",
 )
 
 for name in sys.argv[1:] or NAMES:

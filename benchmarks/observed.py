@@ -31,8 +31,16 @@ def cpu_seconds(process: Child) -> float:
     return time.clock_gettime(~process.pid << 3 | 2)
 
 
+def _mebibytes(process: Child, field: str) -> float:
+    return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) / 1024
+
+
 def peak_mebibytes(process: Child) -> float:
-    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) / 1024
+    return _mebibytes(process, "VmHWM")
+
+
+def resident_mebibytes(process: Child) -> float:
+    return _mebibytes(process, "VmRSS")
 
 
 async def until(condition: Callable[[], Awaitable[object]], process: Child, pause: float = 0.1) -> None:

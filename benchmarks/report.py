@@ -1,10 +1,14 @@
 """What every benchmark prints: a table, then one line of JSON."""
 
 import json
+import sys
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpufleet.cli.output import print_table
+
+_STARTED = time.monotonic()
 
 
 class Figure(NamedTuple):
@@ -28,6 +32,11 @@ class Figure(NamedTuple):
             return None
         limit = self.target * (1 if self.absolute else self.baseline)
         return self.ours >= limit if self.at_least else self.ours <= limit
+
+
+def say(text: str) -> None:
+    """Tells how far a long benchmark has come."""
+    print(f"{time.monotonic() - _STARTED:4.0f} s  {text}", file=sys.stderr, flush=True)
 
 
 def print_figures(figures: Sequence[Figure]) -> None:

@@ -5,7 +5,6 @@ import os
 import statistics
 import sys
 import tempfile
-import time
 import traceback
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -16,7 +15,7 @@ from pathlib import Path
 from benchmarks import fleet_objects as objects
 from benchmarks.fleet import MERGE, MODEL, fleet, join, model_objects, multiply, raw_list, run_pods, set_status
 from benchmarks.observed import Audit, Cost, Operator, controller_manager, cpu_seconds, peak_mebibytes, until
-from benchmarks.report import Figure, print_figures
+from benchmarks.report import Figure, print_figures, say
 from gpufleet.api.gpunode import GPUNode
 from gpufleet.api.meta import Manifest
 from gpufleet.api.stack.labels import STACK
@@ -37,7 +36,6 @@ REST_SECONDS = 35
 NOISE = 1.2
 STEP_SECONDS = 240
 _UNMEASURED = Cost(nan, nan, nan)
-_STARTED = time.monotonic()
 
 
 @dataclass
@@ -56,10 +54,6 @@ class Run:
     )
     writes_for_a_new_node: float = nan
     own_writes_for_a_new_node: float = nan
-
-
-def say(text: str) -> None:
-    print(f"{time.monotonic() - _STARTED:4.0f} s  {text}", file=sys.stderr, flush=True)
 
 
 class Trial:

@@ -50,7 +50,7 @@ class Fleet:
         holds = process.watch(NodeHold)
         slices = process.watch(VendorSlice, fields=OTHER_SLICES, shrink=share_slice)
         return cls(
-            nodes=process.watch(Node, shrink=share_node),
+            nodes=process.watch(Node, shrink=share_node, ignore_heartbeats=True),
             gpu_nodes=process.watch(GPUNode, shrink=share_gpu_node),
             holds=holds,
             holds_by_node=holds.index(lambda hold: [hold.spec.node]),

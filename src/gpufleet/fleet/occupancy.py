@@ -13,7 +13,7 @@ import msgspec
 
 from gpufleet.api.meta import Metadata, Object
 from gpufleet.fleet.users import Occupants, RemoteUser, claim_keys, job_key
-from gpufleet.kube.client import Page, T, path_of
+from gpufleet.kube.client import Client, Page, T, path_of
 from gpufleet.kube.decoding import decode
 from gpufleet.kube.process import Process
 from gpufleet.kube.types.dra import ResourceClaim
@@ -25,6 +25,14 @@ _CLAIMS_WORTH_A_LIST = 3
 _SHORT_LIST = 50
 # How many reserved claims are remembered, in under 2 MiB. Any other costs a request when its node is drained.
 _MAX_RECALLED = 2000
+
+
+async def read_occupants(client: Client, node: str) -> Occupants:
+    """Reads a node's pods and their claims once, for a node that is not followed."""
+    pods = await client.pick(Pod, fields=f"spec.nodeName={node},{UNFINISHED}")
+    keys = {key for pod in pods for key in claim_keys(pod)}
+    claims = [await client.get(ResourceClaim, *reversed(key.split("/"))) for key in keys]
+    return Occupants(pods, {claim.key: claim for claim in claims if claim})
 
 
 def _version(item: Object) -> int:

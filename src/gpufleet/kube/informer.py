@@ -78,7 +78,8 @@ class Informer(Generic[T]):
 
     `shrink` is called with each object before it is cached, and may drop parts of it to save memory. If `keep` then
     returns false, the object counts as absent. An `optional` kind may come and go, as it does when a cluster is
-    upgraded. While it is absent, the cache is empty.
+    upgraded. While it is absent, the cache is empty. With `ignore_heartbeats`, a write that changes none of the cached
+    fields only advances the object's resource version, and no subscriber is called.
     """
 
     def __init__(
@@ -93,6 +94,7 @@ class Informer(Generic[T]):
         shrink: Callable[[T], None] = lambda _: None,
         keep: Callable[[T], object] = lambda _: True,
         optional: bool = False,
+        ignore_heartbeats: bool = False,
     ) -> None:
         self.kind = cls.KIND
         self.absent = False
@@ -107,6 +109,7 @@ class Informer(Generic[T]):
         self._idle_seconds = idle_seconds
         self._shrink = shrink
         self._keep = keep
+        self._ignore_heartbeats = ignore_heartbeats
         self._cls = cls
         self._objects: dict[str, T] = {}
         self._indexes: list[Index[T]] = []
@@ -255,6 +258,13 @@ class Informer(Generic[T]):
         old = self._objects.get(key)
         if old is new:
             return
+        if old and new and self._ignore_heartbeats:
+            version, new.metadata.resource_version = new.metadata.resource_version, old.metadata.resource_version
+            unchanged, new.metadata.resource_version = old == new, version
+            # A writer that still has an outdated object must get a conflict, so only an equal one is advanced.
+            if unchanged:
+                old.metadata.resource_version = version
+                return
         if new:
             self._objects[key] = new
         else:

@@ -69,6 +69,7 @@ class Process:
         fields: str = "",
         shrink: Callable[[T], None] = lambda _: None,
         optional: bool = False,
+        ignore_heartbeats: bool = False,
     ) -> Informer[T]:
         """Returns a cache of a kind, which starts to fill at the caller's next `await`."""
         informer = Informer(
@@ -80,6 +81,7 @@ class Process:
             idle_seconds=self._watch_idle_seconds,
             shrink=shrink,
             optional=optional,
+            ignore_heartbeats=ignore_heartbeats,
         )
         self._informers.append(informer)
         self._watches[informer] = self._tasks.create_task(informer.run())

@@ -16,14 +16,14 @@ from gpufleet.api.gpunode import Trigger
 from gpufleet.api.meta import Object
 from gpufleet.api.nodehold import NodeHold, Priority
 from gpufleet.fleet.caches import Fleet
-from gpufleet.fleet.users import Occupants, claim_keys
+from gpufleet.fleet.occupancy import read_occupants
 from gpufleet.kube.client import ApiError, path_of
-from gpufleet.kube.controller import Controller
+from gpufleet.kube.controller import Controller, WorkQueue
 from gpufleet.kube.events import record_event
 from gpufleet.kube.informer import Informer
 from gpufleet.kube.process import Process
 from gpufleet.kube.types.dra import ResourceClaim
-from gpufleet.kube.types.pod import UNFINISHED, Pod
+from gpufleet.kube.types.pod import Pod
 from gpufleet.kube.types.workloads import Job
 from gpufleet.operator.actions.engine import Changes
 from gpufleet.operator.actions.jobs import ACTION_CONTAINER
@@ -37,6 +37,8 @@ from gpufleet.operator.disruption.limits import Limits
 WORKERS = 8
 # The longest that the schedule waits before it looks again at a node whose GPUs are due but busy.
 BUSY_RETRY_SECONDS = 600
+# No cache shows whether GPUs are idle. On a full fleet, this keeps the schedule from reading every node's pods at once.
+BUSY_PAUSE_SECONDS = 2
 OUTPUT_RETRY = timedelta(seconds=3)
 # A test may be stopped at any point, so its hold and its run need no finalizer.
 _NO_FINALIZER = ""
@@ -78,7 +80,8 @@ class Checks:
         self._waiting_holds = fleet.holds.index(lambda hold: [_WAITING] if rules.waits_for_budget(hold) else [])
         # The pods that have no node yet. They are watched only once a schedule needs them.
         self._pending: Informer[Pod] | None = None
-        self._scheduling = asyncio.Lock()
+        # The nodes that have GPUs that are due for a scheduled run.
+        self._due = WorkQueue(clock=self._clock)
         # By node: the UID of the last Job whose Service and Secret are known to exist.
         self._served_jobs: dict[str, str] = {}
 
@@ -105,7 +108,7 @@ class Checks:
         follow(self._runs, self._paired_nodes, wake)
         follow(self._runner.pods, self._paired_nodes, wake)
         follow(fleet.holds, self._paired_nodes, wake)
-        await self._controller.run()
+        await asyncio.gather(self._controller.run(), self._run_schedule())
 
     def _paired_nodes(self, _: Object) -> list[str]:
         """These wait for other nodes' runs and pods, and for the budget. One pair runs at a time, so they are few."""
@@ -169,7 +172,10 @@ class Checks:
                 await self._runner.apply(changes)
                 times.append(again)
         await self._runner.apply(Changes(release=[*rules.outdated_runs(view)]))
-        times += [await self._schedule(name, check) for check in view.checks.values() if check.spec.schedule]
+        due_times = [time for check in view.checks.values() for time in rules.due_times(view, check).values()]
+        if any(time <= view.now for time in due_times):
+            self._due.add(name)
+        times += (time for time in due_times if time > view.now)
         expiries = (run.order[0] + timedelta(seconds=MAX_AGE_SECONDS) for run in view.runs if run.finished)
         return seconds_until([*times, *(time for time in expiries if time > view.now)], self._clock.now())
 
@@ -258,28 +264,36 @@ class Checks:
             return None if output.startswith(b"unable to retrieve container logs") else output
         return None
 
-    async def _schedule(self, name: str, check: GPUCheck) -> datetime | None:
-        """Starts a run if GPUs are due and idle. Returns when to look again."""
-        assert check.spec.schedule
-        view, limit = self._view(name), check.spec.schedule.max_nodes
-        soonest = min(rules.due_times(view, check).values(), default=None)
-        if soonest is None or soonest > view.now:
-            return soonest
-        async with self._scheduling:
-            if len(self._scheduled[check.name]) < limit and rules.may_schedule(self._view(name, demand=True)):
-                occupants, view = await self._read_occupants(name), self._view(name, demand=True)
-                resources = self._fleet.gpu_resources
-                if rules.may_schedule(view) and (run := rules.scheduled_run(view, check, occupants, resources)):
-                    await self._runner.apply(Changes(create=[run.manifest()]))
-        # The random share spreads the nodes out, so that a place that becomes free is soon taken.
-        seconds = min(BUSY_RETRY_SECONDS, check.spec.schedule.every_seconds) * random.uniform(0.1, 1)
-        return view.now + timedelta(seconds=seconds)
+    async def _run_schedule(self) -> None:
+        """Takes the nodes that are due in turn, and starts a run on those whose GPUs are idle."""
+        while True:
+            name = await self._due.take()
+            try:
+                in_vain = [await self._schedule(name, check) for check in self._checks.all()]
+            except Exception as error:
+                _log.warning("cannot schedule", node=name, error=str(error), exc_info=not isinstance(error, ApiError))
+                self._due.done(name, failed=True)
+                in_vain = [True]
+            else:
+                self._due.done(name)
+            await self._clock.sleep(BUSY_PAUSE_SECONDS if any(in_vain) else 0)
 
-    async def _read_occupants(self, node: str) -> Occupants:
-        pods = await self._client.list(Pod, fields=f"spec.nodeName={node},{UNFINISHED}")
-        keys = {key for pod in pods for key in claim_keys(pod)}
-        claims = [await self._client.get(ResourceClaim, *reversed(key.split("/"))) for key in keys]
-        return Occupants(pods, {claim.key: claim for claim in claims if claim})
+    async def _schedule(self, name: str, check: GPUCheck) -> bool:
+        """Starts a run if GPUs are due and idle. Returns True if it has looked at pods, and started none."""
+        view, schedule = self._view(name), check.spec.schedule
+        if not (schedule and any(time <= view.now for time in rules.due_times(view, check).values())):
+            return False
+        # The random share spreads the nodes out, so that a place that becomes free is soon taken.
+        self._due.add_after(name, min(BUSY_RETRY_SECONDS, schedule.every_seconds) * random.uniform(0.1, 1))
+        if len(self._scheduled[check.name]) >= schedule.max_nodes or not rules.may_schedule(view):
+            return False
+        if rules.may_schedule(self._view(name, demand=True)):
+            occupants, view = await read_occupants(self._client, name), self._view(name, demand=True)
+            resources = self._fleet.gpu_resources
+            if rules.may_schedule(view) and (run := rules.scheduled_run(view, check, occupants, resources)):
+                await self._runner.apply(Changes(create=[run.manifest()]))
+                return False
+        return True
 
 
 def _part_in_pairs(run: GPUCheckRun) -> list[str]:

@@ -6,13 +6,13 @@ import structlog
 
 from gpufleet.api.meta import is_true
 from gpufleet.api.nodehold import NodeHold
+from gpufleet.fleet.occupancy import read_occupants
 from gpufleet.fleet.remote import look_up_users
-from gpufleet.fleet.users import Occupants, RemoteUser, claim_keys, find_usage
+from gpufleet.fleet.users import RemoteUser, find_usage
 from gpufleet.kube.client import ApiError, path_of
 from gpufleet.kube.controller import Controller
 from gpufleet.kube.events import record_event
 from gpufleet.kube.types.core import Node
-from gpufleet.kube.types.dra import ResourceClaim
 from gpufleet.kube.types.pod import UNFINISHED, Pod
 from gpufleet.operator.stack.context import StackContext, StackState
 from gpufleet.operator.stack.membership import Outcome, Standing, record_of
@@ -133,7 +133,7 @@ class NodeController:
                 note = f"{stored.name} did not validate in time{why}"
                 await record_event(self._client, stack, "NodeFailed", note, warning=True, occasion=str(move.at))
 
-    async def _pods(self, node: str, labels: str = "") -> list[Pod]:
+    async def _pods(self, node: str, labels: str) -> list[Pod]:
         return list(await self._client.pick(Pod, labels=labels, fields=f"spec.nodeName={node},{UNFINISHED}"))
 
     async def _jobs(self, view: NodeView) -> list[str]:
@@ -154,13 +154,8 @@ class NodeController:
 
     async def gpu_users(self, node: str) -> list[str]:
         """Describes each pod or lease that uses the node's GPUs."""
-        pods = await self._pods(node)
-        claims = {}
-        for key in {key for pod in pods for key in claim_keys(pod)}:
-            namespace, _, name = key.partition("/")
-            if claim := await self._client.get(ResourceClaim, name, namespace):
-                claims[key] = claim
-        uses = find_usage(Occupants(pods, claims), None, None, self._context.fleet.gpu_resources).pods
+        occupants = await read_occupants(self._client, node)
+        pods, uses = occupants.pods, find_usage(occupants, None, None, self._context.fleet.gpu_resources).pods
         found = [f"pod {pod.key}, which {uses[pod.metadata.uid]}," for pod in pods if pod.metadata.uid in uses]
         for user in await self._remote(node):
             found += [f"pod {pod.key}, a client of the pool," for pod in user.pods] or [f"GPULease {user.lease.name}"]
