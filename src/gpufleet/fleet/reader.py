@@ -156,9 +156,9 @@ class Reader:
         """Lists a whole fleet's objects in one request, which the API server's cache answers. None is a gap."""
         return await self.read_or_none(cls.KIND.plural, self._objects(cls, selectors(labels, fields)))
 
-    async def rows(self, kind: Kind, *, labels: str = "") -> builtins.list[Row]:
+    async def rows(self, kind: Kind, *, labels: str = "", fields: str = "") -> builtins.list[Row]:
         """Lists a kind as a table, which costs the API server far less than whole objects. Empty for a gap."""
-        query = selectors(labels) | {"includeObject": "None"}
+        query = selectors(labels, fields) | {"includeObject": "None"}
         if (body := await self.read_or_none(kind.plural, self._from_cache(kind, query, _TABLE))) is None:
             return []
         table = decode(body, _Table)

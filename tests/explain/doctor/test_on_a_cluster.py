@@ -9,6 +9,7 @@ import subprocess
 import pytest
 import yaml
 
+from gpufleet.api.names import DRIVER
 from gpufleet.api.recoveryplan import GPURecoveryPlan
 from gpufleet.explain.doctor import crds
 from gpufleet.explain.doctor.checkup import examine
@@ -19,6 +20,7 @@ from gpufleet.explain.doctor.rights import to_install
 from gpufleet.fleet.reader import Reader
 from gpufleet.kube.client import Client
 from gpufleet.kube.types.core import Node
+from gpufleet.kube.types.dra import ResourceSlice
 from gpufleet_lab import programs
 from gpufleet_lab.control_plane import ControlPlane
 from tests.machine_apis import ClusterApi, Karpenter
@@ -74,11 +76,14 @@ async def before_the_install(plane, client):
         node = objects.node(name, capacity=capacity)
         info = {"osImage": "Ubuntu 22.04.4 LTS", "kernelVersion": "5.15.0", "containerRuntimeVersion": runtime}
         await client.create(Node, node | {"status": node["status"] | {"nodeInfo": info}})
+    own_slice = await client.create(ResourceSlice, objects.vendor_slice("gpu", driver=DRIVER))
     done = await asyncio.to_thread(gpufleet, "doctor", f"--kubeconfig={plane.kubeconfig}")
     assert (done.returncode, done.stderr) == (1, "")
-    for words in ("BLOCKER  runtime", "fix: upgrade to containerd 2", "Blockers: 1."):
+    conflict = "gpufleet and a vendor's allocator both offer GPUs"
+    for words in ("BLOCKER  runtime", "fix: upgrade to containerd 2", conflict, "Blockers: 2."):
         assert words in done.stdout
 
+    await client.delete(own_slice)
     await client.delete(await client.get(Node, "gpu"))
     await client.delete(await client.get(Node, "cpu"))
     done = await asyncio.to_thread(gpufleet, "doctor", "-o", "json", f"--kubeconfig={plane.kubeconfig}")

@@ -68,13 +68,11 @@ def test_conflicts_are_between_managers_of_the_same_gpus():
         machine("thunder", labels={"thundercompute.com/node": "true"}),
     ]
     offers = {"plugin-and-dra": "gpu.nvidia.com", "mixed-vendors": "gpu.intel.com", "": "thundercompute.com"}
-    offers |= dict.fromkeys(["plugin-and-ours", "stopped", "thunder"], "gpu.gpufleet.dev")
     slices = [objects.typed(SlimSlice, objects.vendor_slice(node, driver=driver)) for node, driver in offers.items()]
     vetoed = objects.typed(GPUNode, {"metadata": {"name": "vetoed"}, "status": {"allocator": "gpufleet"}})
     stack = objects.typed(GPUStack, {"metadata": {"name": "cards"}, "spec": {"intel": {}}})
-    survey = Survey(
-        nodes, {"vetoed": vetoed}, slices, [stack], [Rival(Vendor.INTEL, "ClusterPolicy a of intel.com", {})]
-    )
+    rivals = [Rival(Vendor.INTEL, "ClusterPolicy a of intel.com", {})]
+    survey = Survey(nodes, {"vetoed": vetoed}, slices, [stack], rivals, {"plugin-and-ours", "stopped", "thunder"})
     assert [(each.level, each.nodes) for each in conflicts_of(survey)] == [
         ("blocker", ["plugin-and-dra"]),
         ("blocker", ["plugin-and-ours"]),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from gpufleet.api.gpunode import GPUNode
 from gpufleet.api.meta import Manifest
+from gpufleet.api.names import DRIVER
 from gpufleet.api.stack.resource import GPUStack
 from gpufleet.explain.doctor import kubernetes, managers, rights
 from gpufleet.explain.doctor.crds import check_crds
@@ -44,15 +45,18 @@ async def examine(client: Client, namespace: str, crds: Sequence[Manifest]) -> C
 async def _examine_cluster(reader: Reader, checkup: Checkup, release: Release) -> list[Platform]:
     """Adds the results on Kubernetes, its nodes and its platforms to the checkup, and returns the platforms."""
     results, version, part = checkup.findings, checkup.kubernetes, reader.part()
-    nodes, gpu_nodes, slices, stacks, cluster = await asyncio.gather(
+    nodes, gpu_nodes, slices, own_slices, stacks, cluster = await asyncio.gather(
         part.list(Node),
         part.list(GPUNode),
-        part.list(SlimSlice),
+        part.list(SlimSlice, fields=f"spec.driver!={DRIVER}"),
+        # A node with MIG has half a megabyte of slices, and only its name is needed.
+        part.rows(SlimSlice.KIND, fields=f"spec.driver={DRIVER}"),
         part.list(GPUStack),
         part.read_or_none("vendors' operators", discover(reader.client)),
     )
     inventory = {gpu_node.name: gpu_node for gpu_node in gpu_nodes or ()}
-    survey = managers.Survey(nodes or (), inventory, slices or (), stacks or (), cluster.rivals if cluster else ())
+    rivals, publishing = cluster.rivals if cluster else (), {row["Node"] for row in own_slices}
+    survey = managers.Survey(nodes or (), inventory, slices or (), stacks or (), rivals, publishing)
     platforms = platforms_of(version, survey.all_nodes, openshift=bool(cluster and cluster.openshift is not None))
     quotas = await reader.list(Quota, release.namespace) if release.installed and Platform.GKE in platforms else None
     results += await kubernetes.check_kubernetes(reader, version, managed=not MANAGED.isdisjoint(platforms))

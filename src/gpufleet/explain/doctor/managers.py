@@ -2,7 +2,7 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -38,9 +38,12 @@ class Survey:
 
     all_nodes: Sequence[Node]
     gpu_nodes: Mapping[str, GPUNode]
+    # The slices of all drivers but gpufleet's own.
     slices: Sequence[SlimSlice]
     stacks: Sequence[GPUStack]
     rivals: Sequence[Rival]
+    # The nodes on which gpufleet's own driver has slices. It has none where it offers no device.
+    publishing: Collection[str] = ()
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -58,8 +61,10 @@ class Survey:
                     found[PLUGIN, name].add(node.name)
         names = {node.name for node in self.nodes}
         for spec in (resource_slice.spec for resource_slice in self.slices):
-            if spec.devices and spec.driver in (*VENDOR_DRIVERS, DRIVER, POOL_DRIVER, THUNDER):
+            if spec.devices and spec.driver in (*VENDOR_DRIVERS, POOL_DRIVER, THUNDER):
                 found[DRA, spec.driver] |= {spec.node_name} & names
+        if self.publishing:
+            found[DRA, DRIVER] = names.intersection(self.publishing)
         return dict(found)
 
     @cached_property
