@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 from urllib.parse import parse_qsl, urlsplit
@@ -65,11 +65,11 @@ class Request(NamedTuple):
 
 
 class Audit:
-    """The operator's requests, as the API server records them."""
+    """The requests of these users, as the API server records them."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, users: Sequence[str] = (OPERATOR_USER,)) -> None:
         policy, self._log = directory / "audit.json", directory / "audit.log"
-        rule = {"level": "Metadata", "users": [OPERATOR_USER], "omitStages": ["RequestReceived"]}
+        rule = {"level": "Metadata", "users": users, "omitStages": ["RequestReceived"]}
         policy.write_text(json.dumps({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": [rule]}))
         self.flags = (f"--audit-policy-file={policy}", f"--audit-log-path={self._log}")
         self._start = 0
@@ -77,8 +77,11 @@ class Audit:
     def begin(self) -> None:
         self._start = self._log.read_bytes().rfind(b"\n") + 1
 
+    def events(self) -> list[Manifest]:
+        return [json.loads(line) for line in self._log.read_bytes()[self._start :].split(b"\n")[:-1]]
+
     def requests(self) -> list[Request]:
-        return [Request.of(json.loads(line)) for line in self._log.read_bytes()[self._start :].split(b"\n")[:-1]]
+        return list(map(Request.of, self.events()))
 
     def writes(self) -> list[Request]:
         """Refused ones count too. Those of its Lease do not."""

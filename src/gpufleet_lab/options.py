@@ -23,6 +23,7 @@ class LabOptions:
     stock: bool = False  # Kubernetes' default feature gates and API groups, as on a managed cloud
     critical_pods_need_quota: bool = False  # GKE's rule for the system priority classes
     image: str | None = None  # the directory of an OCI layout, which real nodes run in place of the quick image
+    api_flags: tuple[str, ...] = ()  # further flags for the API server, such as those of an audit log
 
     @property
     def node_names(self) -> list[str]:

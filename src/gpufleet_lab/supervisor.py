@@ -109,6 +109,7 @@ def _control_plane(layout: Layout, address: str | None = None, port: int | None 
         critical_pods_need_quota=options.critical_pods_need_quota,
         address=address,
         port=port,
+        api_flags=options.api_flags,
     )
 
 
