@@ -5,7 +5,7 @@ It watches all pods and claims, but caches only those of these nodes, so the ope
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic
 
@@ -101,16 +101,17 @@ class Occupancy:
                 followed.claims.note(claim)
             followed.read_claims |= unread
 
-    async def follow_with_jobs(self, node: str, remote: Sequence[RemoteUser]) -> Occupants:
-        """Also returns the pods' Jobs. They are read last, so a Job's failures include any pod that has gone."""
+    async def follow_with_jobs(self, node: str, remote: Sequence[RemoteUser], keys: Collection[str]) -> Occupants:
+        """Also returns these Jobs. They are read last, so a Job's failures include any pod that has gone."""
         seen: list[Pod] = []
         jobs: list[Job | None] = []
         while True:
             occupants = await self.follow(node)
-            pods = list(filter(job_key, (*occupants.pods, *(pod for user in remote for pod in user.pods))))
+            everyone = (*occupants.pods, *(pod for user in remote for pod in user.pods))
+            pods = [pod for pod in everyone if job_key(pod) in keys]
             if pods == seen:
                 return replace(occupants, remote=remote, jobs={job.key: job for job in jobs if job})
-            seen, keys = pods, set(map(job_key, pods))
+            seen = pods
             jobs = await asyncio.gather(*(self._client.get(Job, *reversed(key.split("/"))) for key in keys))
 
     async def _list_pods(self, node: str) -> list[Pod]:

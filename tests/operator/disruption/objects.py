@@ -48,8 +48,9 @@ def hold(name, node, scope="GPUs", gpus=(), **spec):
 def pod(name, node, *, namespace="default", limits=None, claim=None, owner=None, labels=None, **spec):
     metadata = {"name": name, "namespace": namespace, "labels": labels or {}}
     if owner:
+        version = "batch/v1" if owner == "Job" else "apps/v1"
         metadata["ownerReferences"] = [
-            {"apiVersion": "apps/v1", "kind": owner, "name": name, "uid": "owner", "controller": True}
+            {"apiVersion": version, "kind": owner, "name": name, "uid": "owner", "controller": True}
         ]
     if claim:
         spec["resourceClaims"] = [{"name": "gpu", "resourceClaimName": claim}]

@@ -87,7 +87,10 @@ async def test_devices_evicts_only_their_users_and_waits_for_pod_claim_and_node(
 
 async def test_a_hold_on_one_of_four_busy_gpus_reads_at_most_twice_and_evicts_once(rig, real_process):
     node = await rig.node()
-    user, *_ = [await rig.pod(node, gpu=index) for index in range(4)]
+    user = await rig.pod(node, gpu=0)
+    # Their Jobs are not read, since these pods stay.
+    for index in range(1, 4):
+        await rig.pod(node, gpu=index, owner="Job")
 
     def requests():
         # PUT and PATCH would include the FleetPolicy and the Lease, which are written on timers.

@@ -33,7 +33,7 @@ from gpufleet.kube.types.core import Node
 from gpufleet.kube.types.pod import Pod
 from gpufleet.kube.types.workloads import DaemonSet
 from gpufleet.operator.disruption.admission import Admission, Budget, Ticket
-from gpufleet.operator.disruption.decision import Decision, decide, live, needs_occupants
+from gpufleet.operator.disruption.decision import Decision, decide, jobs_needed, live, needs_occupants
 from gpufleet.operator.disruption.notifier import Notifier
 from gpufleet.operator.disruption.policy import PolicyController
 from gpufleet.operator.disruption.scope import NodeView, is_closed
@@ -200,6 +200,7 @@ class HoldController:
         """Reads what the decision needs, and then decides with no wait in between, so that the caches agree."""
         occupants = None
         leases: list[GPULease] = []
+        jobs: set[str] = set()
         while True:
             if leases != self._leases.by_server[name]:
                 occupants = None
@@ -211,6 +212,10 @@ class HoldController:
             daemons = next(iter(self._daemon_sets.all()), None)
             view = NodeView(node, gpu_node, slices, self._namespace, occupants, self._admission.spec, daemons)
             view.now, view.listeners, view.notices = self._clock.now(), self._notifier.listeners, self._notifier.notices
+            if occupants and (unread := jobs_needed(holds, view) - jobs):
+                jobs |= unread
+                occupants = await self._occupancy.follow_with_jobs(name, occupants.remote, jobs)
+                continue
             decision = decide(holds, view, halt, self._afford, self._budget)
             if occupants is not None:
                 return node, decision
@@ -220,7 +225,7 @@ class HoldController:
                 return node, decision
             leases = self._leases.by_server[name]
             remote = await read_users(self._client, name, leases) if leases else ()
-            occupants = await self._occupancy.follow_with_jobs(name, remote)
+            occupants = await self._occupancy.follow_with_jobs(name, remote, jobs)
 
     def _afford(self, hold: NodeHold) -> bool:
         return self._budget.ask(hold.spec.node, Ticket.of(hold))

@@ -23,7 +23,7 @@ from gpufleet.api.nodehold import (
 )
 from gpufleet.fleet.faulty import claimants
 from gpufleet.fleet.serving import never_evicts, remote_blockers, serves_remote_users
-from gpufleet.fleet.users import Occupants, is_pinned
+from gpufleet.fleet.users import Occupants, is_pinned, job_key
 from gpufleet.kube.types.dra import HELD
 from gpufleet.kube.types.pod import Pod
 from gpufleet.operator.disruption import dead_node, operands
@@ -87,6 +87,15 @@ def needs_occupants(hold: NodeHold, view: NodeView, halt: Halt | None, has_place
     if has_place or hold.spec.when_idle or hold.spec.evacuates:
         return True
     return not view.closes_working_gpu(hold, view.scope_in_force(hold)[0])
+
+
+def jobs_needed(holds: Sequence[NodeHold], view: NodeView) -> set[str]:
+    """Returns the Jobs whose retries could change the verdict: those of the pods that may yet have to be evicted."""
+    occupants = view.occupants
+    if not (occupants and (occupants.remote or any(map(job_key, occupants.pods)))):
+        return set()
+    drains = (Drain(hold, view.scope_in_force(hold)[0], view) for hold in live(holds) if not hold.ready)
+    return {key for drain in drains for pod in drain.users if not pod.deleting and (key := job_key(pod))}
 
 
 def decide(
@@ -220,6 +229,8 @@ class Drain:
 
     def __init__(self, hold: NodeHold, scope: Scope, view: NodeView) -> None:
         self.blockers: list[Blocker] = []
+        # The pods whose loss is counted against their Jobs' retries.
+        self.users: list[Pod] = []
         self.evict_now: list[Pod] = []
         # The pods that the hold is to evict, with those that are protected or are ending already.
         self.leaving: list[Pod] = []
@@ -236,7 +247,8 @@ class Drain:
         remote_uids = {pod.metadata.uid for user in remote for pod in user.pods}
         local = (pod for pod in occupants.pods if scope is Scope.NODE or pod.metadata.uid in usage.pods or pod.deleting)
         users = {pod.key: pod for pod in (*local, *(pod for user in remote for pod in user.pods))}
-        self._without_retries = pods_without_retries(users.values(), occupants.jobs)
+        self.users = list(users.values())
+        self._without_retries = pods_without_retries(self.users, occupants.jobs)
         self.pause_now = set(filter(operands.is_monitor, operands.switches(view.node, operands.RUNNING)))
 
         for user in remote:
@@ -273,7 +285,8 @@ class Drain:
         view, targets = self._view, self._view.targets(self._hold)
         # Each faulty GPU has its own hold, and together they may evict several pods of one Job.
         faulty = [*targets, *(card for card in view.cards if card.broken)]
-        self._without_retries = pods_without_retries(claimants(occupants, faulty, view.namespace), occupants.jobs)
+        self.users = claimants(occupants, faulty, view.namespace)
+        self._without_retries = pods_without_retries(self.users, occupants.jobs)
         for pod in claimants(occupants, targets, view.namespace):
             self._remove(pod, f"uses the faulty GPU {', '.join(self._hold.spec.devices)}")
 
