@@ -4,12 +4,13 @@ import shutil
 
 import grpc
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from gpufleet.api.gpunode import GPUNode
 from gpufleet.node.dra import protocol
 from gpufleet_lab.hardware import nvidia_files
 from tests.node.rig import request_for
-from tests.node.sharing import config, instances, label, needs_root, part, request, supervisor, variables_of
+from tests.node.sharing import GIB, config, instances, label, needs_root, part, request, supervisor, variables_of
 from tests.support import eventually
 
 # Runs the node, and kills it just before the Nth change to a claim's files.
@@ -18,7 +19,7 @@ import os, pathlib, sys
 from gpufleet.cli.main import main
 armed = pathlib.Path(os.environ["STEPS_FILE"])
 def hook(event, arguments):
-    changes = event in ("os.rename", "os.remove") or (event == "open" and "w" in str(arguments[1]))
+    changes = event in ("os.rename", "os.remove") or (event == "open" and arguments[2] & os.O_CREAT)
     if changes and "claim" in str(arguments[0]) and armed.exists():
         steps = int(armed.read_text())
         if steps == 0:
@@ -40,6 +41,13 @@ def injected(rig, device):
     return {node["path"] for each in edits for node in each["deviceNodes"]}, {
         v for each in edits for v in each.get("env", ())
     }
+
+
+async def shares(rig):
+    """The bytes that the node's metrics give for each claim, GPU and kind of share."""
+    families = text_string_to_metric_families((await rig.http("/metrics"))[1])
+    [samples] = [family.samples for family in families if family.name == "gpufleet_gpu_share_bytes"]
+    return {(labels["claim"], labels["pci"], labels["kind"]): value for _, labels, value, *_ in samples}
 
 
 async def test_each_request_gets_only_its_own_gpu(make_rig):
@@ -262,13 +270,17 @@ async def test_shares_fill_a_gpu_under_mps_whose_daemons_outlive_the_node(make_r
         assert (len(daemons), mps.daemons()) == (2, daemons)
         for claim in (too_many, whole):
             assert "still prepared" in (await rig.prepare(claim)).error
-        assert f'claim="{first.name}",kind="mps"' in (await rig.http("/metrics"))[1]
+        assert await shares(rig) == {
+            (first.name, rig.pci(0), "mps"): 40 * GIB,
+            (second.name, rig.pci(0), "mps"): 30 * GIB,
+            (counted.name, rig.pci(1), "counted"): 10 * GIB,
+        }
 
         rig.xid(0, 109)
         await rig.offers(1)
         assert [(await rig.unprepare(claim)).error for claim in (first, second, counted)] == [""] * 3
         await eventually(lambda: not mps.leftovers())
-    assert rig.leftovers() == []
+    assert (rig.leftovers(), await shares(rig)) == ([], {})
 
 
 async def test_mig_instances_come_and_go_with_their_claims(make_rig):
@@ -290,6 +302,9 @@ async def test_mig_instances_come_and_go_with_their_claims(make_rig):
     files = [injected(rig, result.devices[0])[0] for result in results]
     assert files[0] & files[1] == {"/dev/nvidia0", "/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"}
     assert len(files[0] ^ files[1]) == 4
+    sizes = (await rig.status()).mig_profiles
+    profiles = {large.name: "3g.40gb", small.name: "1g.10gb+me"}
+    assert await shares(rig) == {(name, rig.pci(0), profile): sizes[profile] for name, profile in profiles.items()}
     for claim in (overlapping, whole):
         assert "still prepared" in (await rig.prepare(claim)).error
     assert "must be TimeSlicing or MPS" in (await rig.prepare(bad)).error

@@ -124,6 +124,7 @@ class Client:
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=60),
             headers={"User-Agent": f"{self.manager}/{__version__}"},
             skip_auto_headers=["Accept-Encoding"],
+            cookie_jar=aiohttp.DummyCookieJar(),
         )
         return self
 

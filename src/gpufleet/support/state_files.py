@@ -10,6 +10,7 @@ import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from io import DEFAULT_BUFFER_SIZE
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -50,20 +51,19 @@ def replacing(path: Path, *, mode: int | None = None, sync: bool = False) -> Ite
 
     The file has `mode`, whatever the umask, before it has any content. With `sync`, it also survives a power cut.
     """
-    partial = path.with_name(path.name + PARTIAL_SUFFIX)
-    # Creating it anew means that a link that another user has put there is never followed.
-    partial.unlink(missing_ok=True)
+    partial = f"{path}{PARTIAL_SUFFIX}"
+    descriptor = _create(partial, mode or 0o666)
     try:
-        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode or 0o666)) as file:
+        with os.fdopen(descriptor, "wb", buffering=DEFAULT_BUFFER_SIZE) as file:
             if mode:
-                os.fchmod(file.fileno(), mode)
+                os.fchmod(descriptor, mode)
             yield file
             if sync:
                 file.flush()
-                os.fsync(file.fileno())
-        partial.replace(path)
+                os.fsync(descriptor)
+        os.replace(partial, path)  # noqa: PTH105
     except BaseException:
-        partial.unlink(missing_ok=True)
+        Path(partial).unlink(missing_ok=True)
         raise
     if sync:
         directory = os.open(path.parent, os.O_RDONLY)
@@ -71,6 +71,16 @@ def replacing(path: Path, *, mode: int | None = None, sync: bool = False) -> Ite
             os.fsync(directory)
         finally:
             os.close(directory)
+
+
+def _create(name: str, mode: int) -> int:
+    """Always creates a new file, so that a link that another user has put there is never followed."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    try:
+        return os.open(name, flags, mode)
+    except FileExistsError:
+        Path(name).unlink()
+        return os.open(name, flags, mode)
 
 
 def replace_file(path: Path, content: bytes, *, mode: int | None = None, sync: bool = False) -> None:

@@ -36,6 +36,17 @@ class Grant(NamedTuple):
     pool: str = ""
 
 
+class _Served(NamedTuple):
+    claim: str
+    uid: str
+    seconds: float
+    error: str
+
+
+class _Rpc(Protocol):
+    def add_done_callback(self, callback: Callable[[Any], None]) -> None: ...
+
+
 class Driver(Protocol):
     async def prepare(self, namespace: str, name: str, uid: str) -> Sequence[Grant]: ...
 
@@ -66,7 +77,9 @@ class PluginServer:
                 protocol.UNPREPARE.handler(self._unprepare),
                 protocol.WATCH_HEALTH.handler(self._watch_health),
                 protocol.WATCH_HEALTH_V1ALPHA1.handler(self._watch_health),
-            ]
+            ],
+            # Probing a local socket's bandwidth only adds a round trip to calls.
+            options=[("grpc.http2.bdp_probe", 0), ("grpc.enable_channelz", 0)],
         )
         for socket in (self._endpoint, self._registration):
             try:
@@ -99,7 +112,7 @@ class PluginServer:
         self._on_registration()
         return registration_pb2.Empty()
 
-    async def _prepare(self, request: dra_pb2.ClaimsRequest, _: object) -> Any:
+    async def _prepare(self, request: dra_pb2.ClaimsRequest, rpc: _Rpc) -> Any:
         async def prepare(claim: dra_pb2.Claim, result: dra_pb2.Prepared) -> None:
             for grant in await self._driver.prepare(claim.namespace, claim.name, claim.uid):
                 result.devices.add(
@@ -109,11 +122,13 @@ class PluginServer:
                     cdi_device_ids=grant.cdi_ids,
                 )
 
-        return await _for_each_claim("prepare", request, dra_pb2.PrepareResponse(), prepare)
+        return await _for_each_claim("prepare", rpc, request, dra_pb2.PrepareResponse(), prepare)
 
-    async def _unprepare(self, request: dra_pb2.ClaimsRequest, _: object) -> Any:
-        response = dra_pb2.UnprepareResponse()
-        return await _for_each_claim("unprepare", request, response, lambda claim, _: self._driver.unprepare(claim.uid))
+    async def _unprepare(self, request: dra_pb2.ClaimsRequest, rpc: _Rpc) -> Any:
+        async def unprepare(claim: dra_pb2.Claim, _: object) -> None:
+            await self._driver.unprepare(claim.uid)
+
+        return await _for_each_claim("unprepare", rpc, request, dra_pb2.UnprepareResponse(), unprepare)
 
     async def _watch_health(self, *_: object) -> AsyncIterator[health_pb2.HealthResponse]:
         changed = asyncio.Event()
@@ -138,19 +153,30 @@ class PluginServer:
 
 
 async def _for_each_claim(
-    call: str, request: dra_pb2.ClaimsRequest, response: Any, serve: Callable[[Any, Any], Awaitable[None]]
+    call: str, rpc: _Rpc, request: dra_pb2.ClaimsRequest, response: Any, serve: Callable[[Any, Any], Awaitable[None]]
 ) -> Any:
     """Serves each claim of a request. One claim's failure is reported for that claim, and the others go on."""
+    served: list[_Served] = []
+    # A pod's start waits for the answer, so the log and the metrics follow it.
+    rpc.add_done_callback(lambda _: _report(call, served))
     for claim in request.claims:
-        result, key = response.claims[claim.uid], f"{claim.namespace}/{claim.name}"
+        result, key, started = response.claims[claim.uid], f"{claim.namespace}/{claim.name}", time.perf_counter()
         try:
             if not _UID.fullmatch(claim.uid):
                 raise FleetError(f"{claim.uid!r} is not a UID")
-            with _duration.labels(call).time(), tracer.start_as_current_span(call, attributes={"claim": key}):
+            with tracer.start_as_current_span(call, attributes={"claim": key}):
                 await serve(claim, result)
-            _log.info(call, claim=key, uid=claim.uid)
         except (FleetError, OSError) as error:
-            _errors.labels(call).inc()
-            _log.warning(f"cannot {call}", claim=key, uid=claim.uid, error=str(error))
             result.error = str(error)
+        served.append(_Served(key, claim.uid, time.perf_counter() - started, result.error))
     return response
+
+
+def _report(call: str, served: Sequence[_Served]) -> None:
+    for key, uid, seconds, error in served:
+        _duration.labels(call).observe(seconds)
+        if error:
+            _errors.labels(call).inc()
+            _log.warning(f"cannot {call}", claim=key, uid=uid, error=error)
+        else:
+            _log.info(call, claim=key, uid=uid)

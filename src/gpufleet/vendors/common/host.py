@@ -43,13 +43,13 @@ class Host:
 
         def find_out() -> str:
             with suppress(OSError):
-                return str(self.mounted(path).readlink())
+                return str(PurePosixPath(os.readlink(f"{self.root}/{path}")))  # noqa: PTH115
             return ""
 
         return self.ask(f"link {path}", find_out) or ""
 
     def exists(self, path: str) -> bool:
-        return bool(self.ask(f"exists {path}", lambda: os.path.exists(self.mounted(path))))  # noqa: PTH110
+        return bool(self.ask(f"exists {path}", lambda: os.path.exists(f"{self.root}/{path}")))  # noqa: PTH110
 
     def device_number(self, path: str) -> tuple[int, ...]:
         """Returns the major and minor number of a character device, or nothing for any other file."""
@@ -78,23 +78,30 @@ class Host:
         Links are followed as for a process whose root is `within`. The kernel would follow an absolute link out
         of the mounted host root and into our own container.
         """
-        found, pending, links = PurePosixPath(within), list(PurePosixPath("/", path).parts[1:]), 0
+        # Each prepare of a claim comes here, and strings are several times faster than pathlib.
+        top, pending, links = _parts(within), _parts(path), 0
+        found = top
         while pending and links <= _MAX_LINKS:
             part = pending.pop(0)
             if part == "..":
-                found = found if found == PurePosixPath(within) else found.parent
-            elif target := self.link(str(found / part)):
+                found = found if found == top else found[:-1]
+            elif target := self.link("/" + "/".join([*found, part])):
                 links += 1
-                pending[:0] = PurePosixPath(target.lstrip("/")).parts
-                found = PurePosixPath(within) if target.startswith("/") else found
+                pending[:0] = _parts(target)
+                found = top if target.startswith("/") else found
             else:
-                found /= part
-        return str(found) if not pending and self.exists(str(found)) else ""
+                found = [*found, part]
+        real = "/" + "/".join(found)
+        return real if not pending and self.exists(real) else ""
 
     def _read(self, path: str, count: int = -1) -> bytes:
         with suppress(OSError), self.mounted(path).open("rb") as file:
             return file.read(count)
         return b""
+
+
+def _parts(path: str) -> list[str]:
+    return [part for part in path.split("/") if part not in ("", ".")]
 
 
 class RecordingHost(Host):
