@@ -28,7 +28,7 @@ from gpufleet.kube.types.core import Node
 from gpufleet.kube.types.dra import ResourceClaim
 from gpufleet.kube.types.pod import Pod
 from gpufleet.kube.types.workloads import Job
-from gpufleet.operator.firmware.flash import resumed_at
+from gpufleet.operator.actions.jobs import resumed_at
 from gpufleet.operator.stack.objects import type_of
 from gpufleet.operator.stack.offline import read_stacks, render_all
 from gpufleet.support.documents import parse_documents

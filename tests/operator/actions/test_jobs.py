@@ -102,6 +102,7 @@ def test_a_job_past_its_deadline_has_no_result_while_its_pod_may_still_work():
 def test_a_flash_is_given_up_only_if_it_was_cancelled_and_never_began():
     made = job_for(intel_program("reflash"))
     assert "activeDeadlineSeconds" not in made["spec"]
+    assert (made["spec"]["suspend"], made["spec"]["podReplacementPolicy"]) == (True, "Failed")
     flash, late = job(), NOW + timedelta(days=2)
     flash.metadata.annotations = made["metadata"]["annotations"]
     assert result_of(flash, [pod(phase="Running")], late) is None

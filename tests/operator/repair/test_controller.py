@@ -406,6 +406,21 @@ async def test_a_reflash_waits_for_its_file_at_no_cost_runs_by_digest_and_is_lef
     assert attempt.approval == "plan/once"
 
 
+async def test_a_reflash_whose_job_is_removed_by_force_is_not_run_again(world, operator):
+    await world.create("intel", approvals=[{"id": "once", "actions": ["reflash"]}], **INTEL_TOOLS)
+    await world.fault("intel survivability", "replace")
+    await world.admit()
+    await world.start_pod()
+    (job,) = await world.jobs()
+    await world.client.patch(job, {"metadata": {"finalizers": None}})
+    await world.client.delete(job)
+    await world.repair("Repairing", saying="removed by force")
+    assert (await world.jobs(), len(await world.holds())) == ([], 1)
+    operator.clock.skip(3600)
+    assert outcomes(await world.repair("NeedsReplacement")) == [("reflash", "Failed")]
+    assert await world.jobs() == []
+
+
 async def test_a_reflash_that_does_not_begin_in_time_is_ended(world):
     await world.create("intel", approvals=[EVERYTHING], timeouts={"reflashSeconds": 1}, **INTEL_TOOLS)
     await world.fault("intel survivability", "replace")

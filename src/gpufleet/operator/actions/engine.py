@@ -17,6 +17,7 @@ from gpufleet.api.firmware import NodeStep
 from gpufleet.api.fleetpolicy import Halt
 from gpufleet.api.gpunode import CheckResult, GPUNode
 from gpufleet.api.meta import Object
+from gpufleet.api.names import GROUP
 from gpufleet.api.nodehold import Check, NodeHold, Treatment
 from gpufleet.api.repair import Outcome, Step
 from gpufleet.kube.client import Body
@@ -31,6 +32,10 @@ from gpufleet.vendors.common.repair_actions import Proof
 ANSWER_SECONDS = 30
 # `gpufleet act` exits with one of these if it could not ask for the reboot. Any other end may be the shutdown itself.
 _REBOOT_FAILED = (1, 126)
+# On a hold: the Job of its flash exists, and may have been resumed.
+_COMMITTED_ANNOTATION = f"{GROUP}/flash-committed"
+_STILL_SUSPENDED = "its Job is still suspended; if resuming it is refused, a Warning Event says why"
+REMOVED_BY_FORCE = "its pod or Job was removed by force, so the result is unknown"
 
 
 @dataclass
@@ -152,7 +157,11 @@ class Operation(ABC):
     def wait_for_job(self) -> Wait | End | None:
         """Returns None once the action has taken place, and the GPUs are to be checked."""
         job, result = self.job, self.result
-        assert job
+        if not job:
+            # The pod may outlive its Job, so the next action must not follow at once.
+            return self.wait(self.RUNNING, int(jobs.FLASH_SILENCE.total_seconds()), REMOVED_BY_FORCE, Outcome.FAILED)
+        if jobs.flash_due_at(job) and not (result or self.pods or job.deleting or jobs.resumed_at(job)):
+            return self._launch_flash(job)
         if result and result.refused:
             return End(Outcome.ABANDONED, result.summary, retry_later=True)
         if self.proof is Proof.NEW_BOOT_ID:
@@ -168,6 +177,20 @@ class Operation(ABC):
         if not result.started:
             return End(Outcome.NOT_DONE, result.last_words)
         return End(Outcome.FAILED, f"the Job failed: {result.summary}")
+
+    def _launch_flash(self, job: Job) -> Wait:
+        """Records in the hold that the Job exists, and only then resumes it. So no second Job is ever created."""
+        deadline = jobs.give_up_at(job, ()) or jobs.flash_due_at(job)
+        if not (self.hold and self.hold.ready):
+            return Wait(self.RUNNING, self.describe_hold("Ready"), deadline)
+        if self.committed:
+            return self.resume_flash(job, self.RUNNING, deadline)
+        record = {"metadata": {"annotations": {_COMMITTED_ANNOTATION: "true"}}}
+        return Wait(self.RUNNING, _STILL_SUSPENDED, deadline, changes=Changes(patch=[(self.hold, record)]))
+
+    def resume_flash(self, job: Job, step: Step | NodeStep, deadline: datetime | None) -> Wait:
+        """Lets the flash begin. Either the hold or `step`, which is stored first, must say that its Job exists."""
+        return Wait(step, _STILL_SUSPENDED, deadline, changes=Changes(patch=[(job, jobs.resume_patch(self.now))]))
 
     def _wait_for_boot(self, job: Job) -> Wait | End:
         result, seconds = self.result, job.spec.active_deadline_seconds
@@ -234,7 +257,12 @@ class Operation(ABC):
     @property
     def started(self) -> bool:
         """Whether the Job may have run. From then on the operation is followed to its end."""
-        return self.job is not None or self.check_requested
+        return self.job is not None or self.committed or self.check_requested
+
+    @property
+    def committed(self) -> bool:
+        """Whether the hold records a flash. A firmware update needs no such record, because it stores every step."""
+        return bool(self.hold and _COMMITTED_ANNOTATION in self.hold.metadata.annotations)
 
     @property
     def check_requested(self) -> bool:

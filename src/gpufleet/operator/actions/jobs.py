@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 
 import msgspec
 
-from gpufleet.api.meta import Object
+from gpufleet.api.meta import Manifest, Object
 from gpufleet.api.names import GROUP
 from gpufleet.kube.types import manifests
 from gpufleet.kube.types.pod import ContainerStatus, Pod, Terminated
@@ -23,6 +23,8 @@ ACTION_LABEL = f"{GROUP}/action"
 RECORD_FINALIZER = f"{GROUP}/record-result"
 # A flash's Job has this in place of a deadline: the seconds in which it should end.
 EXPECTED_ANNOTATION = f"{GROUP}/expected-seconds"
+# When a flash's Job was resumed.
+_RESUMED_ANNOTATION = f"{GROUP}/resumed-at"
 # On a Job that runs away from the node that it is for, and on its pod: that node.
 TARGET_ANNOTATION = f"{GROUP}/target-node"
 ACTION_CONTAINER, FLASH_CONTAINER = "action", "flash"
@@ -128,10 +130,14 @@ def _firmware_copier(program: Program, destination: manifests.VolumeMount) -> ma
 
 
 def action_job(name: str, namespace: str, labels: Mapping[str, str], pod: manifests.PodSpec) -> manifests.Job:
-    """Returns a Job that runs `pod` once. It has no owner, deadline or time to live: each could delete its pod."""
+    """Returns a Job that runs `pod` once. It has no owner, deadline or time to live: each could delete its pod.
+
+    The Job of a flash is suspended. It is resumed only once another object records that it exists, so that a Job that
+    was removed by force is never taken for one that is yet to be created.
+    """
     labels = {**labels, "app.kubernetes.io/name": "gpufleet", "app.kubernetes.io/component": "action"}
     annotations = _KEEP_THE_NODE if _flashes(pod) else {}
-    return {
+    job: manifests.Job = {
         "apiVersion": Job.KIND.api_version,
         "kind": Job.KIND.name,
         "metadata": {"name": name, "namespace": namespace, "labels": labels, "finalizers": [RECORD_FINALIZER]},
@@ -140,6 +146,20 @@ def action_job(name: str, namespace: str, labels: Mapping[str, str], pod: manife
             "template": {"metadata": {"labels": labels, "annotations": annotations}, "spec": pod},
         },
     }
+    if _flashes(pod):
+        job["spec"].update({"suspend": True, "podReplacementPolicy": "Failed"})
+    return job
+
+
+def resume_patch(now: datetime) -> Manifest:
+    """Returns the patch that lets a flash begin. It drops a deadline that was set while the Job was suspended."""
+    spec = {"suspend": False, "activeDeadlineSeconds": None}
+    return {"metadata": {"annotations": {_RESUMED_ANNOTATION: now.isoformat()}}, "spec": spec}
+
+
+def resumed_at(job: Job) -> datetime | None:
+    time = job.metadata.annotations.get(_RESUMED_ANNOTATION)
+    return datetime.fromisoformat(time) if time else None
 
 
 def keep_away(job: manifests.Job, node: str) -> None:
@@ -237,20 +257,24 @@ def has_ended(pod: Pod) -> bool:
 
 def flash_due_at(job: Job) -> datetime | None:
     """Returns when the Job should have ended, if it is a flash."""
-    assert job.metadata.creation_timestamp
     seconds = job.metadata.annotations.get(EXPECTED_ANNOTATION)
-    return job.metadata.creation_timestamp + timedelta(seconds=int(seconds)) if seconds else None
+    return _counts_from(job) + timedelta(seconds=int(seconds)) if seconds else None
 
 
 def give_up_at(job: Job, pods: Sequence[Pod]) -> datetime | None:
     """Returns when to stop waiting for a result. A flash that runs, or could still begin, is never given up."""
-    assert job.metadata.creation_timestamp
     if job.metadata.deletion_timestamp and not pods:
         return job.metadata.deletion_timestamp + POD_LAG
-    deadline = job.metadata.creation_timestamp + timedelta(seconds=job.spec.active_deadline_seconds)
+    deadline = _counts_from(job) + timedelta(seconds=job.spec.active_deadline_seconds)
     if flash_due_at(job):
         return deadline + FLASH_SILENCE if job.spec.active_deadline_seconds and not any(map(has_begun, pods)) else None
     return deadline + timedelta(seconds=job.spec.template.spec.termination_grace_period_seconds) + SILENCE
+
+
+def _counts_from(job: Job) -> datetime:
+    """Returns when the Job's time began. Kubernetes too counts a Job's deadline from when it was resumed."""
+    assert job.metadata.creation_timestamp
+    return resumed_at(job) or job.metadata.creation_timestamp
 
 
 def progress(pods: Sequence[Pod]) -> str:

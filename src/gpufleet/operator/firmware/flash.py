@@ -16,7 +16,7 @@ from gpufleet.kube.types import manifests
 from gpufleet.kube.types.pod import Pod
 from gpufleet.kube.types.workloads import Job
 from gpufleet.operator.actions import jobs
-from gpufleet.operator.actions.engine import Changes, End, Limits, Operation, Wait
+from gpufleet.operator.actions.engine import REMOVED_BY_FORCE, Changes, End, Limits, Operation, Wait
 from gpufleet.operator.firmware import script
 from gpufleet.operator.firmware.view import View
 
@@ -28,7 +28,6 @@ AT_WORK_FINALIZER = f"{GROUP}/firmware-at-work"
 # A hold with these two outlives its update, until a person releases it.
 FAILURE_ANNOTATION = f"{GROUP}/firmware-failure"
 LOG_ANNOTATION = f"{GROUP}/firmware-log"
-_RESUMED_ANNOTATION = f"{GROUP}/resumed-at"
 _UNCHECKED = "the update was removed by force, so nothing has checked this flash"
 
 
@@ -120,7 +119,6 @@ class Flash(Operation):
                 for key in ("username", "password")
             ]
         job = jobs.action_job(self.name, settings.namespace, _labels(update), pod)
-        job["spec"].update({"suspend": True, "podReplacementPolicy": "Failed"})
         # This keeps the pod's exit status readable, whoever deletes the pod.
         job["spec"]["template"]["metadata"]["finalizers"] = [jobs.RECORD_FINALIZER]
         return job
@@ -141,7 +139,7 @@ class Flash(Operation):
                 return End(Outcome.FAILED, "a GPU does not report the version")
             return End(Outcome.FAILED, f"the flash failed: {result.summary}")
         if begun or not self.job or is_true(self.job.status.conditions, "Failed"):
-            return End(Outcome.FAILED, "its pod or Job was removed by force, so the result is unknown")
+            return End(Outcome.FAILED, REMOVED_BY_FORCE)
         return self._wait_for_pod()
 
     def request_check(self, message: str, request: Changes) -> Wait:
@@ -164,16 +162,14 @@ class Flash(Operation):
             return Wait(NodeStep.CANCEL, entry.message, deadline, entry.overdue or now >= deadline)
         if self.stopped or not job or job.deleting or not (self.hold and self.hold.ready):
             return Wait(NodeStep.CANCEL, "it was stopped before its flash began")
-        if resumed := resumed_at(job):
+        if resumed := jobs.resumed_at(job):
             wait = Wait(NodeStep.START, jobs.progress(self.pods), resumed + patience)
         elif self.halt:
             return Wait(NodeStep.START, self.halt.message)
         else:
             # The time does not count from the step's beginning, which may lie before a freeze.
             deadline = (entry.step is NodeStep.START and entry.deadline) or now + patience
-            resume = {"metadata": {"annotations": {_RESUMED_ANNOTATION: now.isoformat()}}, "spec": {"suspend": False}}
-            message = "its Job is still suspended; if resuming it is refused, a Warning Event says why"
-            wait = Wait(NodeStep.START, message, deadline, changes=Changes(patch=[(job, resume)]))
+            wait = self.resume_flash(job, NodeStep.START, deadline)
         if wait.deadline and now >= wait.deadline:
             return Wait(NodeStep.CANCEL, f"no start in {self.timeouts.start_seconds} s: {wait.message}", overdue=True)
         return wait
@@ -227,17 +223,12 @@ def failure_patch(message: str, log: str) -> Manifest:
     }
 
 
-def resumed_at(job: Job) -> datetime | None:
-    time = job.metadata.annotations.get(_RESUMED_ANNOTATION)
-    return datetime.fromisoformat(time) if time else None
-
-
 def has_settled(job: Job | None, now: datetime) -> bool:
     """Returns whether the Job can no longer create a pod."""
     if not job:
         return True
     deleted_at = job.metadata.deletion_timestamp
-    return deleted_at is not None and (not resumed_at(job) or now >= deleted_at + jobs.POD_LAG)
+    return deleted_at is not None and (not jobs.resumed_at(job) or now >= deleted_at + jobs.POD_LAG)
 
 
 def hold_changes(update: GPUFirmwareUpdate | None, view: View, node: str, step: NodeStep | None) -> Changes:
