@@ -26,7 +26,7 @@ CABLE = replace(incident(9, action="inspect", degraded=True, message="port 1 is 
 
 
 def with_a_bad_cable(allocator="gpufleet"):
-    changes = {0: {"health": Health.DEGRADED, "reason": "nic down calls for: inspect"}}
+    changes = {0: {"health": Health.DEGRADED, "reason": "nic down needs an inspection"}}
     status = inventory("n1", 2, allocator=allocator, changes=changes)
     return a_scene(replace(status, incidents=(CABLE,), unknown_sources={"bmc": "no answer"}))
 
@@ -70,7 +70,7 @@ def test_why_says_which_part_to_look_at_and_whether_anything_fences_the_gpu(allo
     [(None, "n1 --name burn"), (PairSide("request", "n4", "other", 0, "n2"), "n1 n4 --name burn")],
 )
 def test_why_offers_the_command_that_can_clear_a_gpu_that_failed_a_check(pair, again):
-    status = inventory("n1", 1, changes={0: {"health": Health.DEGRADED, "reason": "check burn calls for: inspect"}})
+    status = inventory("n1", 1, changes={0: {"health": Health.DEGRADED, "reason": "check burn needs an inspection"}})
     (gpu,) = status.gpus
     failed = replace(incident(0, action="inspect", degraded=True), source="check", code="burn")
     result = CardResult(gpu.pci, gpu.uuid, gpu.serial, tested=True, failures=(Failure("slow"),))

@@ -8,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gpufleet.api.gpunode import GPUNode
 from gpufleet.node.dra import protocol
+from gpufleet.support.kubernetes_messages import waits_for_an_earlier_claim
 from gpufleet_lab.hardware import nvidia_files
 from tests.node.rig import request_for
 from tests.node.sharing import GIB, config, instances, label, needs_root, part, request, supervisor, variables_of
@@ -81,7 +82,8 @@ async def test_a_gpu_waits_for_its_last_claim_to_be_released(rig, client):
     assert not (await rig.prepare(first)).error
     await client.delete(first)
     await rig.restart()
-    assert f"still prepared for claim {first.key}" in (await rig.prepare(second)).error
+    refusal = (await rig.prepare(second)).error
+    assert f"still prepared for claim {first.key}" in refusal and waits_for_an_earlier_claim(refusal)
     assert not (await rig.prepare(await rig.claim(0, 1, admin=True))).error
     await rig.unprepare(first)
     assert not (await rig.prepare(second)).error
@@ -114,7 +116,7 @@ async def test_a_gpu_fenced_after_scheduling_goes_only_to_those_who_accept_that(
     rig.xid(1, 109)
     await rig.offers(2, 3)
     assert not (await rig.prepare(running)).error
-    assert (await rig.prepare(await rig.claim(1))).error == f"GPU {rig.pci(1)} is fenced: xid 109 calls for: reset"
+    assert (await rig.prepare(await rig.claim(1))).error == f"GPU {rig.pci(1)} is fenced: xid 109 needs a reset"
     assert not (await rig.prepare(await rig.claim(1, admin=True))).error
     tolerant = await rig.claim(1, tolerations=[{"key": "gpufleet.dev/unhealthy", "operator": "Exists"}])
     assert not (await rig.prepare(tolerant)).error

@@ -53,10 +53,10 @@ async def test_inspect_finds_the_labs_faults_on_the_right_gpus(machine):
     report, _ = await examine(machine)
     assert offered(report) == [4, 5, 6]
     assert [(gpu.health, gpu.reason) for gpu in report.gpus[:4]] == [
-        ("Degraded", "pcie narrow-link calls for: inspect"),
-        ("Degraded", "nvlink down calls for: inspect"),
-        ("Unhealthy", "nvlink fabric-unhealthy calls for: inspect"),
-        ("Degraded", "memory spare-rows calls for: inspect"),
+        ("Degraded", "pcie narrow-link needs an inspection"),
+        ("Degraded", "nvlink down needs an inspection"),
+        ("Unhealthy", "nvlink fabric-unhealthy needs an inspection"),
+        ("Degraded", "memory spare-rows needs an inspection"),
     ]
     with pytest.raises(InputError, match="cannot have fault nvlink-down"):
         machine.fault(5, "nvlink-down")

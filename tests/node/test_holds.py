@@ -145,7 +145,7 @@ async def test_a_narrow_link_fails_no_check_and_keeps_only_new_work_off(rig, cli
     hold = await hold_gpu(rig, 0, "Ready")
     assert (await check(rig, hold, "reset")).passed
     await client.delete(hold)
-    status = await rig.when(lambda status: status.gpus[0].reason == "pcie narrow-link calls for: inspect")
+    status = await rig.when(lambda status: status.gpus[0].reason == "pcie narrow-link needs an inspection")
     assert [gpu.health for gpu in status.gpus] == ["Degraded", "Degraded", "Healthy", "Healthy"]
     assert not (await rig.prepare(running)).error
     assert "is fenced: pcie narrow-link" in (await rig.prepare(await rig.claim(0))).error

@@ -51,8 +51,8 @@ def test_it_reports_each_gpu_the_software_and_open_faults(recorded):
     assert [(gpu["pci"], gpu["health"], gpu["allocatable"], gpu["reason"]) for gpu in report["gpus"]] == [
         ("0000:18:00.0", "Healthy", True, ""),
         ("0000:1b:00.0", "Healthy", True, ""),
-        ("0000:1e:00.0", "Unhealthy", False, "xid 79 calls for: reboot"),
-        ("0000:21:00.0", "Unhealthy", False, "inventory missing-from-library calls for: reboot"),
+        ("0000:1e:00.0", "Unhealthy", False, "xid 79 needs a reboot"),
+        ("0000:21:00.0", "Unhealthy", False, "inventory missing-from-library needs a reboot"),
         ("0000:24:00.0", "Healthy", True, ""),
         ("0000:27:00.0", "Healthy", True, ""),
     ]
@@ -86,7 +86,7 @@ def test_a_recording_names_no_card_and_replays_without_the_machine(recorded, tmp
 def test_the_table_says_the_same(recorded):
     lines = gpufleet("inspect", "--replay", recorded[2]).stdout.splitlines()
     assert [line.split()[-1] for line in lines[:7]] == ["OFFERED", "yes", "yes", "no", "no", "yes", "yes"]
-    assert {"0000:1e:00.0: xid 79 calls for: reboot", "Open faults:", "CDI spec:       nvidia-ctk cdi generate"} < set(
+    assert {"0000:1e:00.0: xid 79 needs a reboot", "Open faults:", "CDI spec:       nvidia-ctk cdi generate"} < set(
         lines
     )
 

@@ -70,6 +70,11 @@ class Server:
         return watcher
 
 
+def nics_in_use(root):
+    found = nics.scan(Host(root), GPUS)
+    return [nic for nic in found if not nic.management and any(port.link is nics.Link.UP for port in nic.ports)]
+
+
 @pytest.fixture
 def server(tmp_path):
     return Server(tmp_path)
@@ -134,7 +139,7 @@ async def test_ports_that_do_not_count_raise_nothing(server):
     write(server.sys / "class/net", {"vlan7/lower_bond0": "", "bond0/lower_eno1": ""})
     routes = "vlan7 00000000 010200C0 0003 0 0 100 00000000 0 0 0\nvlan9 00000000 010200C0 0003 0 0 900 00000000 0 0 0"
     write(server.root, {"proc/1/net/route": ROUTES + routes})
-    in_use = nics.nics_in_use(Host(server.root), GPUS)
+    in_use = nics_in_use(server.root)
     assert [(nic.name, nic.gpus) for nic in in_use] == [(f"mlx5_{n}", (gpu,)) for n, gpu in enumerate(GPUS)]
     watcher = await server.watch()
     for name in ("virtual", "routed", "far"):
@@ -414,4 +419,4 @@ def test_on_azure_only_infiniband_is_watched(tmp_path):
         place = f"devices/LNXSYSTM:00/LNXSYBUS:00/ACPI0004:00/MSFT1000:00/{name}"
         write(tmp_path / "sys" / place / "ports/1", UP | {"link_layer": layer})
         link(tmp_path / "sys/class/infiniband" / name, f"../../{place}")
-    assert [nic.name for nic in nics.nics_in_use(Host(tmp_path), GPUS)] == ["mlx5_ib0"]
+    assert [nic.name for nic in nics_in_use(tmp_path)] == ["mlx5_ib0"]

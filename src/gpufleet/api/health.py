@@ -31,6 +31,13 @@ class Action(StrEnum):
         return list(Action).index(self)
 
     @property
+    def remedy(self) -> str:
+        """The action in words that can follow "needs"."""
+        nouns = {Action.NONE: "no action", Action.RESTART_APP: "a restart of the application"}
+        nouns |= {Action.INSPECT: "an inspection", Action.REPLACE: "a replacement"}
+        return nouns.get(self, f"a {self}")
+
+    @property
     def fences(self) -> bool:
         """Whether the hardware is at fault, so that the GPU must take no new work."""
         return self.severity >= Action.INSPECT.severity

@@ -9,6 +9,8 @@ from typing import Annotated
 
 import typer
 
+from gpufleet.support.durations import unit_for
+
 
 class Format(StrEnum):
     TABLE = "table"
@@ -49,7 +51,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 def age(since: datetime, now: datetime) -> str:
     seconds = max(0, int((now - since).total_seconds()))
-    unit, size = next((pair for pair in (("d", 86400), ("h", 3600), ("m", 60)) if seconds >= 2 * pair[1]), ("s", 1))
+    unit, size = unit_for(seconds)
     return f"{seconds // size}{unit}"
 
 

@@ -170,7 +170,7 @@ class HoldResponder:
                 return CheckResult(check.id, False, f"{where}: {incident.title} {how}")
         ledger.end(filter(is_cured, incidents), f"a check after {check.after}")
         self._inventory.changed()
-        passed = f"{', '.join(sorted(addresses))} answered and stayed well for {check.settle_seconds} s"
+        passed = f"{', '.join(sorted(addresses))} responded and stayed healthy for {check.settle_seconds} seconds"
         return CheckResult(check.id, True, passed)
 
     async def _await_clean_readings(self, check: Check, addresses: frozenset[str]) -> str:

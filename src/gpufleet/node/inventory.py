@@ -225,7 +225,7 @@ class Inventory:
         if is_fatal or (faults and gpu.health is not Health.UNKNOWN):
             worst = max(faults, key=lambda incident: (incident.action.severity, not incident.degraded))
             health = Health.UNHEALTHY if is_fatal else Health.DEGRADED
-            gpu = replace(gpu, health=health, reason=f"{worst.title} calls for: {worst.action}")
+            gpu = replace(gpu, health=health, reason=f"{worst.title} needs {worst.action.remedy}")
             return Verdict(gpu, card.offers, Taint(UNHEALTHY_TAINT, "NoSchedule", worst.action.value))
         if gpu.health is Health.UNKNOWN:
             return Verdict(gpu, card.offers, Taint(UNKNOWN_TAINT, "NoSchedule"))

@@ -65,11 +65,6 @@ class Nic(Struct, frozen=True):
         return any(port.link_layer == link_layer for port in self.ports)
 
 
-def nics_in_use(host: Host, gpus: Collection[str]) -> list[Nic]:
-    """Returns the NICs that carry the GPUs' traffic: those with a port that is up, without the management NICs."""
-    return [nic for nic in scan(host, gpus) if not nic.management and any(port.link is Link.UP for port in nic.ports)]
-
-
 def scan(host: Host, gpus: Collection[str]) -> list[Nic]:
     """Returns the physical RDMA NICs. `gpus` are the addresses of the node's GPUs."""
     if not (names := host.names(_CLASS)):

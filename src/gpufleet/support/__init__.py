@@ -4,5 +4,6 @@
 - `listener`, `tls`, `certificates`: serving HTTP, and loading, reloading and issuing certificates
 - `files`, `documents`: the files that users give us, and the YAML and JSON in them
 - `state_files`: the files that we write
-- `clock`, `subprocesses`, and the packages `oci` and `webapi`
+- `kubernetes_messages`: what Kubernetes says only in words
+- `clock`, `durations`, `subprocesses`, and the packages `oci` and `webapi`
 """

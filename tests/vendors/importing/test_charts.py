@@ -6,9 +6,9 @@ import pytest
 import yaml
 
 from gpufleet.api.errors import InputError
-from gpufleet.operator.stack.offline import render_offline
 from gpufleet.vendors.convert import convert
 from tests.operator.stack.nvidia.support import OPERAND, node, stacks_in
+from tests.operator.stack.offline import render_offline
 
 HOST_DRIVER = {"driver": {"enabled": False}, "devicePlugin": {"config": {"name": "shares", "default": "any"}}}
 PLUGIN = {"runtimeClassName": "nvidia", "gfd": {"enabled": True}, "tolerations": [{"key": "a", "operator": "Exists"}]}

@@ -5,12 +5,12 @@ import pytest
 from gpufleet.api.errors import InputError
 from gpufleet.api.nodehold import Scope
 from gpufleet.operator.stack.membership import selects
-from gpufleet.operator.stack.offline import render_offline
 from gpufleet.operator.stack.upgrade import hold_for
 from gpufleet.support.documents import parse_documents
 from gpufleet.vendors.convert import convert
 from tests.operator.stack.nvidia import support
 from tests.operator.stack.nvidia.support import NVIDIA, import_files, node, stacks_in, variables
+from tests.operator.stack.offline import render_offline
 
 
 def resource(kind, name, **spec):

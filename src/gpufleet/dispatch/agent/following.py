@@ -21,6 +21,7 @@ from gpufleet.kube.client import ApiError, Client, path_of
 from gpufleet.kube.types.core import Namespace
 from gpufleet.kube.types.pod import Pod
 from gpufleet.support.http import HttpError
+from gpufleet.support.kubernetes_messages import waits_for_a_volume
 
 MAX_LOG_BYTES = 256 * 1024
 
@@ -193,7 +194,7 @@ async def keep_logs(cluster: Cluster, request: WorkloadRequest, logs: dict[str, 
 
 async def blame_storage(client: Client, request: WorkloadRequest, namespace: str, ending: Ending) -> Ending:
     """Corrects the cause if the scheduler says that the pod waits for a volume, and not for GPUs."""
-    if ending.cause is not Cause.NO_CAPACITY or "volume" not in ending.message.lower():
+    if ending.cause is not Cause.NO_CAPACITY or not waits_for_a_volume(ending.message):
         return ending
     if request.spec.form is Form.CONTAINER:
         return ending._replace(cause=Cause.MODEL_CACHE) if request.status.cache else ending

@@ -25,6 +25,7 @@ from gpufleet.dispatch.agent.labels import GPUS, SIDECARS
 from gpufleet.dispatch.agent.settings import Timeouts
 from gpufleet.dispatch.messages import TERMINATE_ACTION
 from gpufleet.kube.types.pod import ContainerStatus, Pod
+from gpufleet.support.kubernetes_messages import cache_timed_out
 
 NO_FAILURE = ("", Cause.COMPLETED, Cause.TERMINATED_BY_USER)
 _SOURCES = {"task": "task_container", "utils": "utils", "init": "init"}
@@ -281,8 +282,7 @@ def _container_faults(pod: Pod, container: ContainerStatus, limits: Timeouts) ->
     if waiting and waiting.reason in PULL_REASONS:
         yield limits.image_pull_seconds, Cause.IMAGE_PULL, f"has no image: {waiting.reason}: {waiting.message}"
     if waiting and waiting.reason in ("CreateContainerError", "CreateContainerConfigError"):
-        # The kubelet says this of a slow API server too, and then tries again.
-        patience = limits.image_pull_seconds if "timed out waiting" in waiting.message else 0
+        patience = limits.image_pull_seconds if cache_timed_out(waiting.message) else 0
         yield patience, Cause.CREATE_CONTAINER, f"cannot be created: {waiting.message}"
     crashed = ended and ended.exit_code != 0
     if ended and crashed and pod.spec.restart_policy == "Never":

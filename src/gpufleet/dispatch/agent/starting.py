@@ -21,6 +21,7 @@ from gpufleet.dispatch.agent.writes import all_of
 from gpufleet.dispatch.messages import Creation, decode
 from gpufleet.kube.client import ApiError
 from gpufleet.support.http import HttpError
+from gpufleet.support.kubernetes_messages import violates_pod_security
 
 # ICMS publishes a request before it stores it, so for this long its 404 is not final.
 UNKNOWN_REQUEST_SECONDS = 5 * 60
@@ -141,8 +142,7 @@ class Starter:
 
     def _is_final(self, request: WorkloadRequest, error: Exception) -> bool:
         status = error.status if isinstance(error, ApiError) else None
-        # The API server gives a Pod Security refusal the same status and reason as any other 403.
-        if isinstance(error, InputError) or status in _INVALID or "violates PodSecurity" in str(error):
+        if isinstance(error, InputError) or status in _INVALID or violates_pod_security(str(error)):
             return True
         # An outage of the hub or the API server says nothing about the request.
         if isinstance(error, HttpError) or status in (0, 409, 429, 502, 503, 504):

@@ -19,6 +19,7 @@ import msgspec
 
 from gpufleet.api.errors import FleetError, InputError
 from gpufleet.explain.report.prometheus import Prometheus
+from gpufleet.support.durations import unit_for
 
 FLEET, NODES, PODS = "gpufleet:gpus:owned", "gpufleet:node_gpus:state", "gpufleet:pod_gpus:state"
 # The groups for hours in which no pod had the GPU, for pods without the label, and for GPUs that never answered.
@@ -247,7 +248,7 @@ async def _sample_times(prometheus: Prometheus, start: int, end: int) -> list[fl
     starts_late = times[0] - start > 2 * _interval(times)
     if starts_late and not await prometheus.query(f"last_over_time({fleet}[30d])", start):
         held = int(end - times[0])
-        unit, size = next(pair for pair in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)) if held >= pair[1])
+        unit, size = unit_for(held, at_least=1)
         raise FleetError(
             f"{prometheus.name} has gpufleet's samples only since {_stamp(times[0])}. "
             f"Use --since {held // size}{unit}. "

@@ -10,6 +10,7 @@ import msgspec
 from gpufleet.explain.report.faults import Durations, Faults, read_faults
 from gpufleet.explain.report.hours import STATES, Grouping, Hours, read_hours
 from gpufleet.explain.report.prometheus import Source, connect
+from gpufleet.support.durations import unit_for
 
 # A spreadsheet runs a cell that starts with one of these as a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -63,8 +64,8 @@ async def read_report(source: Source, grouping: Grouping, seconds: int, now: dat
 
 
 def duration_text(seconds: float) -> str:
-    unit, size = next((pair for pair in (("d", 86400), ("h", 3600), ("min", 60)) if seconds >= 2 * pair[1]), ("s", 1))
-    return f"{seconds / size:.1f}".removesuffix(".0") + f" {unit}"
+    unit, size = unit_for(seconds)
+    return f"{seconds / size:.1f}".removesuffix(".0") + (" min" if unit == "m" else f" {unit}")
 
 
 def durations_text(durations: Durations) -> str:

@@ -261,4 +261,4 @@ def _describe_fault(snapshot: NodeSnapshot, gpu: GPU, fault: Incident) -> str:
     if gpu.health is Health.DEGRADED:
         state = "degraded and fenced" if snapshot.allocating else "degraded"
     times = f", {fault.count} times" if fault.count > 1 else ""
-    return f"({gpu.model or gpu.vendor}, {gpu.pci}) is {state}: {fault.title}{times}, which calls for: {fault.action}"
+    return f"({gpu.model or gpu.vendor}, {gpu.pci}) is {state}: {fault.title}{times}, which needs {fault.action.remedy}"

@@ -155,4 +155,5 @@ def _deadline(hold: NodeHold) -> str:
         return "Nothing is forced."
     if hold.manual or hold.spec.evacuates:
         return f"At {at(deadline)} the hold is marked Overdue. Nothing is forced."
-    return f"At {at(deadline)} the drain is overdue, and {hold.spec.owner} may put it off. Nothing is forced."
+    then = f"{hold.spec.owner} may then release the hold without doing its work"
+    return f"At {at(deadline)} the hold is marked Overdue, and {then}. Nothing is forced."

@@ -30,6 +30,7 @@ from gpufleet.fleet.why.finding import (
 from gpufleet.kube.types.core import CoreEvent
 from gpufleet.kube.types.dra import AllocatedDevice, ResourceClaim
 from gpufleet.kube.types.pod import Pod
+from gpufleet.support.kubernetes_messages import waits_for_an_earlier_claim
 from gpufleet.vendors.registry import VENDOR_DRIVERS, gives_gpu_access
 
 # Without any one of these kinds, a fault or a hold could go unseen.
@@ -67,7 +68,7 @@ def follow_bound(
     if down := machine.not_ready(snapshot):
         return down.after(here)
     if pod.deleting:
-        return _terminating(snapshot, pod, events).after(here)
+        return _terminating(snapshot, pod).after(here)
     devices = [device for claim in claims for device in claim.devices]
     allocated = [snapshot.gpu_of(device.driver, device.device) for device in devices]
     own = [gpu for gpu in snapshot.gpus if gpu in allocated]
@@ -199,17 +200,12 @@ def _finished(snapshot: NodeSnapshot, pod: Pod) -> Finding:
     return Finding(Verdict.ENDED, cause, commands=(machine.look_at(pod),)).noting(*app_faults(snapshot, pod, ()))
 
 
-def _terminating(snapshot: NodeSnapshot, pod: Pod, events: Sequence[CoreEvent]) -> Finding:
+def _terminating(snapshot: NodeSnapshot, pod: Pod) -> Finding:
     target = pod.condition("DisruptionTarget")
     for hold in snapshot.holds:
         if target.status != "Unknown" and _waits_for(hold, pod):
             cause = f"NodeHold {hold.name} of {hold.spec.owner} evicts it from {snapshot.name}"
             return ends_at(holds.link_of(hold), Verdict.ENDED, cause, "It has its grace period to end.")
-    if stuck := next((event for event in reversed(events) if "Unprepare" in event.reason + event.message), None):
-        here = link(f"node/{snapshot.name}", "cannot release its claim", stuck.time, stuck.message)
-        if found := machine.silent(snapshot):
-            return found.after(here)
-        return ends_at(here, Verdict.BLOCKED, "its claim cannot be released", _RETRIED)
     by = f": {target.message}" if target.message else ""
     finalizers = f", and for the finalizer {some(pod.metadata.finalizers)}" if pod.metadata.finalizers else ""
     return Finding(Verdict.WAITING, f"it is being deleted{by}", next=f"It waits for its containers to end{finalizers}.")
@@ -228,8 +224,7 @@ def _unprepared(
         )
         again = kubectl(f"or delete the pod, {then}", "delete", "pod", pod.name, namespace=pod.metadata.namespace)
         return found.after(here).offering(again)
-    # The kubelet passes a driver's refusal on only as text.
-    if "is still prepared for claim" in refusal.message:
+    if waits_for_an_earlier_claim(refusal.message):
         then = "The kubelet tries again, and succeeds once that claim's pod has been cleaned up."
         return ends_at(here, Verdict.WAITING, "its GPU still belongs to an earlier claim", then)
     if snapshot.unread and not own:

@@ -13,7 +13,6 @@ from gpufleet.fleet.why.finding import Finding, Link, Verdict, at, counted, ends
 from gpufleet.operator.repair.outage import find_outage, is_outage
 from gpufleet.operator.repair.view import plan_for
 from gpufleet.vendors.common.actions.reboot import REBOOT
-from gpufleet.vendors.common.repair_actions import RemoteAction, find_action
 
 
 def follow_fault(snapshot: NodeSnapshot, gpu: GPU, fault: Link, need: Action | None) -> Finding:
@@ -47,20 +46,6 @@ def follow_outage(snapshot: NodeSnapshot) -> Finding | None:
         then = f"If it is still NotReady at {at(outage.due_at)}, plan {plans[outage.pci].name} opens a repair."
         return replace(down, verdict=Verdict.WAITING, next=then)
     return None
-
-
-def _follow_remote(snapshot: NodeSnapshot, repair: GPURepair, tried: list[str]) -> Finding:
-    """Explains a remote action that does not wait for its hold."""
-    status = repair.status
-    assert status.attempt
-    here = link(repair, f"is running its {status.action}", status.since, status.message, *tried)
-    if status.step is Step.QUEUE and (stop := policy.halt_in(snapshot)):
-        return policy.follow_halt(snapshot, stop, f"the {status.action}").after(here)
-    limit = f" This step has until {at(status.deadline)}." if status.deadline else ""
-    then = (
-        f"The repair ends when this machine, or a new one, shows healthy GPUs. Otherwise the next rung follows.{limit}"
-    )
-    return ends_at(here, Verdict.WAITING, f"a {status.action} for node {snapshot.name} is under way", then)
 
 
 def follow_inspection(snapshot: NodeSnapshot, gpu: GPU, fault: Link, incident: Incident) -> Finding:
@@ -175,8 +160,7 @@ def _follow_repair(snapshot: NodeSnapshot, gpu: GPU, repair: GPURepair, title: s
             here = link(repair, f"has begun a {status.action}", status.attempt.started_at, status.message, *tried)
             return unreadable(f"{title} is faulty, and the hold for its repair").after(here)
         if hold is None or hold.ready:
-            remote = isinstance(find_action(status.attempt.action, repair.spec.vendor), RemoteAction)
-            return _follow_remote(snapshot, repair, tried) if remote else work.attempt_of(snapshot, repair)
+            return work.attempt_of(snapshot, repair, *tried)
         here = link(repair, f"waits for the hold for its {status.action}", status.attempt.started_at, *tried)
         return holds.follow_hold(snapshot, hold).after(here)
     if stop and status.action and status.step in (None, Step.RETRY):

@@ -9,6 +9,7 @@ from gpufleet.explain.why.snapshot import NodeSnapshot
 from gpufleet.fleet.why import machine
 from gpufleet.fleet.why.finding import Finding, Verdict, at, ends_at, gpufleet, link
 from gpufleet.operator.firmware.flash import LOG_ANNOTATION, UPDATE_LABEL, failure_of
+from gpufleet.vendors.common.repair_actions import RemoteAction, find_action
 
 _FIRMWARE_STEPS = {
     NodeStep.STOPPED: "is stopped before",
@@ -45,19 +46,21 @@ def under(snapshot: NodeSnapshot, hold: NodeHold) -> Finding | None:
     return next((attempt_of(snapshot, repair) for repair in snapshot.repairs if repair.owns(hold)), None)
 
 
-def attempt_of(snapshot: NodeSnapshot, repair: GPURepair) -> Finding:
+def attempt_of(snapshot: NodeSnapshot, repair: GPURepair, *evidence: str) -> Finding:
     """Explains a repair's attempt that no longer waits for its hold."""
     status = repair.status
     action = status.action or "repair"
     since = status.since or (status.attempt.started_at if status.attempt else None)
-    here = link(repair, f"is running its {action}", since, status.message)
+    here = link(repair, f"is running its {action}", since, status.message, *evidence)
     if status.step is Step.QUEUE and (stop := policy.halt_in(snapshot)):
         return policy.follow_halt(snapshot, stop, f"the {action}").after(here)
+    target = f"GPU {repair.spec.pci} of {snapshot.name}"
+    then = f"The GPU returns if it passes the check after the {action}."
+    if isinstance(find_action(action, repair.spec.vendor), RemoteAction):
+        target, then = f"node {snapshot.name}", "The repair ends when this machine, or a new one, shows healthy GPUs."
     limit = f" This step has until {at(status.deadline)}." if status.deadline else ""
-    then = (
-        f"The GPU returns if it passes the check after the {action}; otherwise the plan's next action follows.{limit}"
-    )
-    return ends_at(here, Verdict.WAITING, f"a {action} for GPU {repair.spec.pci} of {snapshot.name} is under way", then)
+    then += f" Otherwise the plan's next action follows.{limit}"
+    return ends_at(here, Verdict.WAITING, f"a {action} for {target} is under way", then)
 
 
 def _firmware_step(snapshot: NodeSnapshot, update: GPUFirmwareUpdate, entry: NodeAtWork) -> Finding:

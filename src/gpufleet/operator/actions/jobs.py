@@ -14,6 +14,7 @@ from gpufleet.kube.types import manifests
 from gpufleet.kube.types.pod import ContainerStatus, Pod, Terminated
 from gpufleet.kube.types.workloads import Job
 from gpufleet.operator.actions.settings import OperatorSettings
+from gpufleet.support.kubernetes_messages import rejected_by_kubelet
 from gpufleet.vendors.common.host_session import ENDED_AT, NO_PROGRAM, log_tail
 from gpufleet.vendors.common.repair_actions import FIRMWARE_COPY, FIRMWARE_SOURCE, HOST_MOUNT, Program, act_program
 
@@ -41,8 +42,6 @@ POD_LAG = timedelta(seconds=5)
 
 _KEEP_THE_NODE = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}
 _READY_FILE = "/tmp/units-stopped"
-# The kubelet starts its message with this whichever reason it gives for refusing a pod.
-_REJECTION = "Pod was rejected"
 # The kubelet's reasons for a container that could not start, and for one that it stopped before creating it.
 _NEVER_STARTED = ("StartError", "ContainerStatusUnknown")
 _LAST_LINES, _LAST_CHARACTERS = 3, 500
@@ -235,7 +234,7 @@ def result_of_pod(pod: Pod) -> Result:
     end = own or next((end for end in earlier if end and end.exit_code), None)
     if not end:
         succeeded = pod.status.phase == "Succeeded"
-        refused = not succeeded and pod.status.message.startswith(_REJECTION)
+        refused = not succeeded and rejected_by_kubelet(pod.status.message)
         return Result(succeeded, pod.status.message or progress([pod]), refused=refused, started=has_begun(pod))
     started = end is own and end.reason not in _NEVER_STARTED and end.exit_code not in NO_PROGRAM
     summary = f"exit {end.exit_code} {end.reason}".strip()

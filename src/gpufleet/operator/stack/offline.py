@@ -107,14 +107,8 @@ def _offers(stack: GPUStack, node: Node) -> bool:
     return any(f"{stack.vendor}.com/" in name for name in node.status.capacity)
 
 
-def render_offline(
-    stack: GPUStack, nodes: Sequence[Node], namespace: str = DEFAULT_NAMESPACE, openshift: OpenShift | None = None
-) -> list[Manifest]:
+def render_views(site: Site, views: Sequence[NodeView]) -> Rendering:
     """Renders the stack as on a cluster that has every optional CRD, after all nodes have been upgraded."""
-    return list(_render_views(*offline_views(stack, nodes, namespace, openshift)).objects.values())
-
-
-def _render_views(site: Site, views: Sequence[NodeView]) -> Rendering:
     served = {kind: namespaced for kind, namespaced in kinds.MANAGED.items() if kind.name in site.kinds}
     return render(site, NodeSummaries({view.node.name: summarize(view) for view in views}).census(site), served)
 
@@ -133,7 +127,7 @@ def render_all(stacks: Sequence[GPUStack], nodes: Sequence[Node], namespace: str
             if (first := taken.setdefault((stack.vendor, view.node.name), stack.name)) != stack.name:
                 raise InputError(f"the selectors of GPUStacks {first} and {stack.name} overlap on {view.node.name}")
         try:
-            rendered = _render_views(site, views)
+            rendered = render_views(site, views)
         except InputError as error:
             raise InputError(f"GPUStack {stack.name}: {error}") from None
         objects |= {key: item for key, item in rendered.objects.items() if key not in objects}

@@ -7,10 +7,11 @@ import yaml
 
 from gpufleet.api.stack.resource import GPUStack
 from gpufleet.kube.types.core import Node
-from gpufleet.operator.stack.offline import offline_views, render_offline
+from gpufleet.operator.stack.offline import offline_views
 from gpufleet.support.documents import convert_strictly, parse_documents
 from gpufleet.vendors.convert import convert
 from gpufleet_lab.control_plane import ControlPlane
+from tests.operator.stack.offline import render_offline
 from tests.support import CORPUS, install_crds, kubectl
 
 NAMESPACE = "gpufleet-system"

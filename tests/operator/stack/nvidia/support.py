@@ -5,9 +5,9 @@ import msgspec
 from gpufleet.api.stack.labels import OPERAND
 from gpufleet.api.stack.resource import GPUStack
 from gpufleet.kube.types.core import Node
-from gpufleet.operator.stack.offline import render_offline
 from gpufleet.support.documents import convert_strictly, parse_documents
 from gpufleet.vendors.convert import convert
+from tests.operator.stack.offline import render_offline
 from tests.support import CORPUS
 
 NVIDIA = CORPUS / "nvidia"

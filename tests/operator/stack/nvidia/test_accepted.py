@@ -4,10 +4,11 @@ import json
 
 import pytest
 
-from gpufleet.operator.stack.offline import DEFAULT_NAMESPACE, render_offline
+from gpufleet.operator.stack.offline import DEFAULT_NAMESPACE
 from gpufleet.vendors.common.operands.vendor import OpenShift
 from tests.operator.stack.nvidia import support
 from tests.operator.stack.nvidia.support import NVIDIA, node, of_kind
+from tests.operator.stack.offline import render_offline
 from tests.support import ROOT, kubectl
 
 pytestmark = pytest.mark.corpus

@@ -5,9 +5,10 @@ from functools import cache
 
 import pytest
 
-from gpufleet.operator.stack.offline import read_nodes, render_offline
+from gpufleet.operator.stack.offline import read_nodes
 from gpufleet.support.documents import parse_documents
 from tests.operator.stack.nvidia.support import NVIDIA, env, import_files, of_kind, pod_of, stacks_in
+from tests.operator.stack.offline import render_offline
 
 pytestmark = pytest.mark.corpus
 POLICIES = ("default", "tuned", "sandbox")
