@@ -6,13 +6,12 @@ from typing import Annotated, ClassVar
 from msgspec import Meta
 
 from gpufleet.api.meta import Model, doc, rule
+from gpufleet.api.names import LABEL_KEY, LABEL_VALUE
 
 MAX_ENTRIES = 32
 MAX_WINDOW_SECONDS = 31 * 24 * 3600
 SHARE_PATTERN = "^(100|[1-9]?[0-9])%$"
-_NAME = "[A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?"
-LABEL_KEY_PATTERN = f"^([a-z0-9]([-.a-z0-9]{{0,251}}[a-z0-9])?/)?{_NAME}$"
-LABEL_VALUE_PATTERN = f"^({_NAME})?$"
+LABEL_KEY_PATTERN, LABEL_VALUE_PATTERN = f"^{LABEL_KEY}$", f"^{LABEL_VALUE}$"
 # The abbreviations that a CronJob accepts.
 SCHEDULE_MACROS = {
     "@hourly": "0 * * * *",

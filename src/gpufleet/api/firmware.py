@@ -7,7 +7,7 @@ from msgspec import Meta, field
 
 from gpufleet.api.images import MAX_REFERENCE_LENGTH, REFERENCE_PATTERN, RegistryAccess
 from gpufleet.api.meta import MAX_NODES, Conditions, Kind, Manifest, Model, Object, Time, doc, rule
-from gpufleet.api.names import API_VERSION
+from gpufleet.api.names import API_VERSION, OBJECT_NAME_PATTERN
 from gpufleet.api.nodehold import HoldGroup
 from gpufleet.api.reasons import Ends, Reason
 from gpufleet.api.recoveryplan import FIRMWARE_FILE_PATTERN, GPUSelector
@@ -19,7 +19,7 @@ MAX_SKIPS_LISTED = 50
 
 _DAY = 24 * 3600
 _IMAGE = {"pattern": REFERENCE_PATTERN, "max_length": MAX_REFERENCE_LENGTH}
-_SECRET = {"pattern": r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$", "max_length": 253}
+_SECRET = {"pattern": OBJECT_NAME_PATTERN, "max_length": 253}
 _Command = tuple[Annotated[str, Meta(max_length=4096)], ...]
 _HAS_COMMAND = "has(self.updater.command)"
 

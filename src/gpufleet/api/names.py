@@ -1,6 +1,7 @@
 """Well-known names, labels and taints."""
 
 import hashlib
+import re
 import uuid
 from enum import StrEnum
 from pathlib import Path
@@ -28,6 +29,13 @@ HELD_TAINT = f"{GROUP}/held"
 # With the effect PreferNoSchedule, on nodes that a rollout has yet to take. Its key ends in a vendor, or "firmware".
 OUTDATED_TAINT_PREFIX = f"{GROUP}/outdated-"
 
+_LABEL_NAME = "[A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?"
+# Regular expressions. DNS_LABEL is what a namespace or a container may be called.
+LABEL_KEY = f"([a-z0-9]([-.a-z0-9]{{0,251}}[a-z0-9])?/)?{_LABEL_NAME}"
+LABEL_VALUE = f"({_LABEL_NAME})?"
+DNS_LABEL = "[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
+OBJECT_NAME_PATTERN = "^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"
+
 
 def _vendor_folders() -> list[str]:
     return sorted(file.parent.name for file in Path(__file__).parents[1].glob("vendors/*/declaration.py"))
@@ -48,6 +56,14 @@ class Allocator(StrEnum):
     GPUFLEET = "gpufleet"
     VENDOR = "vendor"
     POOL = "pool"
+
+
+def is_label_key(text: str) -> bool:
+    return bool(re.fullmatch(LABEL_KEY, text))
+
+
+def is_label_value(text: str) -> bool:
+    return bool(re.fullmatch(LABEL_VALUE, text))
 
 
 def digest(*parts: str) -> str:

@@ -9,7 +9,7 @@ from gpufleet.api.budgets import Priority as Priority
 from gpufleet.api.fleetpolicy import AllowEviction, HaltReason
 from gpufleet.api.gpunode import GPU
 from gpufleet.api.meta import MAX_NODES, Conditions, Kind, Manifest, Model, Object, Time, doc, is_true, rule
-from gpufleet.api.names import API_VERSION
+from gpufleet.api.names import API_VERSION, OBJECT_NAME_PATTERN
 from gpufleet.api.reasons import Ends, Reason
 
 MAX_CHECK_SECONDS = 3600
@@ -77,7 +77,6 @@ def _immutable(name: str) -> Manifest:
     }
 
 
-_NODE_NAME = r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"
 _ADDRESS_OR_UUID = r"^([0-9a-f]{4,8}:[0-9a-f]{2}:[01][0-9a-f]\.[0-7]|[A-Za-z0-9][-_.A-Za-z0-9]*)$"
 _GPUName = Annotated[str, Meta(max_length=128, pattern=_ADDRESS_OR_UUID)]
 
@@ -123,7 +122,7 @@ class NodeHoldSpec(Model):
             "needs nodeDown",
         ),
     )
-    node: Annotated[str, doc("The node's name.", max_length=253, pattern=_NODE_NAME)]
+    node: Annotated[str, doc("The node's name.", max_length=253, pattern=OBJECT_NAME_PATTERN)]
     owner: Annotated[str, doc("Who placed the hold. Owners of one priority take turns.", min_length=1, max_length=320)]
     scope: Annotated[Scope, doc("What is closed, and who is evicted.")]
     reason: Annotated[str, doc("Why the hold was placed.", max_length=1024)] = ""

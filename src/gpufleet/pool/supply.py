@@ -1,17 +1,15 @@
 """Reads the registry's hosts, and adds their GPUs up into pools, each of one zone and one GPU type."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from gpufleet.api.names import digest
+from gpufleet.api.names import digest, is_label_value
 from gpufleet.api.pool import Supply, slug
 from gpufleet.pool import protocol
 from gpufleet.pool.registry import Registry, RegistryError
 
 MAX_ATTRIBUTE_BYTES = 64
-_LABEL_VALUE = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?")
 
 
 class ZoneInventory(NamedTuple):
@@ -54,7 +52,7 @@ def stocks(inventory: Iterable[ZoneInventory]) -> tuple[dict[str, Stock], set[st
     for zone in inventory:
         for supply in _supplies(zone):
             gpu_type, pool = supply.gpu_type, pool_name(zone.name, supply.gpu_type)
-            if not _LABEL_VALUE.fullmatch(zone.name):
+            if not (zone.name and is_label_value(zone.name)):
                 problems.add(f"no Node's label can have the value {zone.name!r}, so that zone is left out")
             elif len(gpu_type.upper().encode()) > MAX_ATTRIBUTE_BYTES:
                 problems.add(f"the GPU type {gpu_type!r} is over {MAX_ATTRIBUTE_BYTES} bytes long, and is left out")

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Protocol
 
@@ -34,3 +35,10 @@ class Clock:
 
 
 SYSTEM_CLOCK = Clock()
+
+
+async def wait_at_most(seconds: float, awaitable: Awaitable[object]) -> None:
+    """Waits for something that need not happen, such as an event that would end a pause early."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await awaitable

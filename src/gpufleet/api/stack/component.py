@@ -6,8 +6,9 @@ from msgspec import Meta
 
 from gpufleet.api.images import REPOSITORY_PATTERN, VERSION_PATTERN
 from gpufleet.api.meta import Manifest, Model, doc
+from gpufleet.api.names import OBJECT_NAME_PATTERN
 
-ObjectName = Annotated[str, Meta(max_length=253, pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$")]
+ObjectName = Annotated[str, Meta(max_length=253, pattern=OBJECT_NAME_PATTERN)]
 
 
 class Variable(Model):

@@ -2,7 +2,7 @@
 
 import re
 
-from gpufleet.api.names import FUNCTION_LABEL, GROUP, INSTANCE_LABEL, digest
+from gpufleet.api.names import FUNCTION_LABEL, GROUP, INSTANCE_LABEL, digest, is_label_value
 from gpufleet.api.workload import WorkloadRequest, WorkloadType
 from gpufleet.dispatch.messages import Creation, instance_ids
 
@@ -19,12 +19,11 @@ INSTANCE_TYPE = "nvca.nvcf.nvidia.io/instance-type"
 _TRACE_HEADERS = ("traceparent", "tracestate")
 _TRACE_PARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _MAX_TRACE_STATE = 512
-_VALUE = re.compile(r"([A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?)?")
 
 
 def label_value(text: str) -> str:
     """Returns the text if it is a valid label value, and otherwise a similar one that is still unique."""
-    if _VALUE.fullmatch(text):
+    if is_label_value(text):
         return text
     return f"{re.sub(r'[^-_.A-Za-z0-9]', '-', text)[:52]}-{digest(text)}".lstrip("-_.")
 

@@ -7,6 +7,7 @@ import jwt
 import sqlalchemy as sql
 
 from gpufleet.api.errors import InputError
+from gpufleet.api.names import DNS_LABEL
 from gpufleet.dispatch import protocol
 from gpufleet.dispatch.hub import ledger
 from gpufleet.dispatch.hub.tables import RESERVING, STARTED, State, clusters, instances, reservations
@@ -21,7 +22,7 @@ CLUSTER_SCOPE = "cluster"
 
 
 def add(db: sql.Connection, name: str) -> None:
-    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", name):
+    if not re.fullmatch(DNS_LABEL, name):
         raise InputError(f"a cluster's name is up to 63 small letters, digits and dashes, not {name!r}")
     if _matches(db, name):
         raise InputError(f"cluster {name} exists; change it with `gpufleet hub cluster set`")

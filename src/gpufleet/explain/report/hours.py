@@ -18,6 +18,7 @@ from typing import Self
 import msgspec
 
 from gpufleet.api.errors import FleetError, InputError
+from gpufleet.api.names import is_label_key
 from gpufleet.explain.report.prometheus import Prometheus
 from gpufleet.support.durations import unit_for
 
@@ -28,7 +29,6 @@ NO_POD, NO_LABEL, NO_MODEL = "(no pod)", "(no label)", "(unknown model)"
 _STEP_SECONDS = (300, 900, 3600, 6 * 3600, 86400, 7 * 86400, 30 * 86400)
 _MOST_STEPS = 48
 _QUERIES_AT_ONCE = 4
-_LABEL_KEY = re.compile(r"([a-z0-9][-.a-z0-9]{0,252}/)?[A-Za-z0-9][-_.A-Za-z0-9]{0,62}")
 _RULES_ADVICE = (
     "Install them with the chart's values monitoring.report=true and monitoring.podMonitor=true, and check that "
     "Prometheus scrapes gpufleet's operator. See docs/tasks/report-gpu-hours.md."
@@ -79,7 +79,7 @@ class Grouping:
             return cls(kind.lower(), kind.lower())
         if kind.lower() != "label":
             raise InputError(f"--by takes namespace, model, node or label:KEY, not {text!r}")
-        if not _LABEL_KEY.fullmatch(key):
+        if not is_label_key(key):
             raise InputError(f"--by label:KEY needs the key of a pod's label, and {key!r} cannot be one")
         # This is how kube-state-metrics names a label.
         snake_case = re.sub(r"([a-z0-9])([A-Z])", r"\1_\2", re.sub(r"\W", "_", key)).lower()

@@ -3,7 +3,6 @@
 import asyncio
 import signal
 from collections.abc import Callable
-from contextlib import suppress
 
 import structlog
 
@@ -16,6 +15,7 @@ from gpufleet.kube.process import Process
 from gpufleet.kube.types.core import DetailedNode
 from gpufleet.pool.gate.offer import Location, NodeState, location_of
 from gpufleet.pool.gate.options import NodeOptions
+from gpufleet.support.clock import wait_at_most
 
 # The time that the gate has after SIGTERM to withdraw its offer.
 WITHDRAWAL_SECONDS = 10
@@ -78,9 +78,7 @@ class NodeView:
         self._leaving = True
         for on_change in self._subscribers:
             on_change()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(WITHDRAWAL_SECONDS):
-                await _until(lambda: not self.use.offered)
+        await wait_at_most(WITHDRAWAL_SECONDS, _until(lambda: not self.use.offered))
         if await self._clients_may_finish():
             _log.info("leaving the pool once its clients have gone", clients=sorted(self.use.clients))
             await _until(lambda: self.use.idle)

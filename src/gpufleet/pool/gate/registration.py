@@ -26,6 +26,7 @@ from gpufleet.pool.gate.offer import Location, as_note
 from gpufleet.pool.gate.servers import Program, Server, Servers
 from gpufleet.pool.registry import Registry, RegistryError
 from gpufleet.support.backoff import backoff_seconds
+from gpufleet.support.clock import wait_at_most
 from gpufleet.support.state_files import NewerFormatError, read_versioned, write_versioned
 
 # Returns, for the node's address, the URL that clients connect to and the certificate that they must trust, if any.
@@ -119,9 +120,7 @@ class Registration:
         if not ((entry := self._find(digest)) and entry.client_id in self._record.welcomed):
             # The client may have been assigned a moment ago. Only a heartbeat that starts after now can tell.
             self._report_now.set()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(3 * ANSWER_SECONDS):
-                    await self._next_round.wait()
+            await wait_at_most(3 * ANSWER_SECONDS, self._next_round.wait())
             entry = self._find(digest)
         if entry is None and self._problem:
             raise Refusal(Cause.UNVERIFIED, "this node does not know the secret, and cannot ask the registry now")
@@ -274,9 +273,7 @@ class Registration:
 
     async def _back_off(self, failures: int) -> None:
         ceiling = MAX_BEAT_BACKOFF_SECONDS if self._record.auth_token else MAX_ENROL_BACKOFF_SECONDS
-        with suppress(TimeoutError):
-            async with asyncio.timeout(backoff_seconds(failures, ceiling, first=0.8)):
-                await self._report_now.wait()
+        await wait_at_most(backoff_seconds(failures, ceiling, first=0.8), self._report_now.wait())
 
     async def _wait_for_change(self, report: _Report) -> None:
         """Long-polls the registry, until a poll fails or a new heartbeat is needed."""

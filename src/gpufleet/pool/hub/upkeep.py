@@ -2,11 +2,11 @@
 
 import asyncio
 import time
-from contextlib import suppress
 
 import sqlalchemy as sql
 
 from gpufleet.pool.hub import hosts, tokens
+from gpufleet.support.clock import wait_at_most
 from gpufleet.support.webapi.database import Database, repeat
 
 # How soon a host learns of what another replica did.
@@ -34,9 +34,7 @@ class Upkeep:
         woken = asyncio.Event()
         self._waiting[woken] = (host_digest, revision)
         try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    await woken.wait()
+            await wait_at_most(seconds, woken.wait())
         finally:
             del self._waiting[woken]
 

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import ssl
 from collections.abc import Callable
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from ipaddress import ip_address
 
 import structlog
@@ -21,6 +21,7 @@ from gpufleet.kube.client import Client, path_of
 from gpufleet.kube.types import manifests
 from gpufleet.slurm.kubelet.config import Settings
 from gpufleet.support.backoff import backoff_seconds
+from gpufleet.support.certificates import new_server_certificate
 from gpufleet.support.tls import ReloadingContext, load_identity_from_memory
 
 CONDITION = "KubeletCertificateReady"
@@ -64,7 +65,7 @@ class Certificate:
             self._given = ReloadingContext.of_identity(self.tls, config.kubelet_cert_file, config.kubelet_key_file)
             self.condition = condition(CONDITION, True, "Given")
         else:
-            self._sign_itself()
+            load_identity_from_memory(self.tls, *new_server_certificate([settings.address]))
             self.condition = condition(
                 CONDITION, config.disable_csr, "SelfSigned" if config.disable_csr else "Requesting"
             )
@@ -128,14 +129,6 @@ class Certificate:
             path = path_of(request.KIND, "", request.name, "approval")
             await self._client.request("PATCH", path, body=approval, content_type="application/merge-patch+json")
         return request.name
-
-    def _sign_itself(self) -> None:
-        key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
-        validity = now - timedelta(hours=1), now + timedelta(days=3650)
-        draft = x509.CertificateBuilder(
-            self._subject, self._subject, key.public_key(), x509.random_serial_number(), *validity
-        ).add_extension(self._hosts, critical=False)
-        self._load(draft.sign(key, hashes.SHA256()).public_bytes(Encoding.PEM), key)
 
     def _load(self, certificate: bytes, key: ec.EllipticCurvePrivateKey) -> None:
         secret = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())

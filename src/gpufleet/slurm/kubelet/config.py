@@ -9,14 +9,11 @@ from msgspec import Struct, field
 from yarl import URL
 
 from gpufleet.api.errors import InputError
+from gpufleet.api.names import is_label_key, is_label_value
 from gpufleet.kube.quantity import quantity
 from gpufleet.slurm.config import CommonConfig, parse_settings
 from gpufleet.support.documents import convert_strictly
 from gpufleet.support.files import read_bytes
-
-_NAME = r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?"
-_KEY = re.compile(rf"([a-z0-9]([-a-z0-9.]{{0,251}}[a-z0-9])?/)?{_NAME}", re.ASCII)
-_VALUE = re.compile(f"({_NAME})?", re.ASCII)
 
 
 class Http(Struct, rename="pascal"):
@@ -109,7 +106,7 @@ class Config(CommonConfig):
 
 
 def is_label(key: str, value: str = "") -> bool:
-    return bool(_KEY.fullmatch(key) and _VALUE.fullmatch(value))
+    return is_label_key(key) and is_label_value(value)
 
 
 def load_config(file: Path, directory: Path = Path()) -> Config:

@@ -20,6 +20,7 @@ from gpufleet.kube.telemetry import trace_headers
 from gpufleet.slurm import protocol
 from gpufleet.slurm.kubelet.config import Config
 from gpufleet.slurm.protocol import Ping
+from gpufleet.support.clock import wait_at_most
 from gpufleet.support.http import HttpClient, HttpError
 from gpufleet.support.tls import ReloadingContext, client_context, load_identity, refuse_clear_text
 
@@ -223,9 +224,7 @@ class SiteMonitor:
                     notify()
             await asyncio.sleep(self._retry_seconds)
             if not failures:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(PING_SECONDS - self._retry_seconds):
-                        await self._check_wanted.wait()
+                await wait_at_most(PING_SECONDS - self._retry_seconds, self._check_wanted.wait())
 
     async def _ask(self) -> None:
         self._site.tls.reload()

@@ -9,6 +9,7 @@ from msgspec import field
 
 from gpufleet.api.errors import InputError
 from gpufleet.api.meta import Metadata
+from gpufleet.api.names import DNS_LABEL
 from gpufleet.slurm.pod import Container, HostAlias, Pod, expand
 from gpufleet.slurm.protocol import ContainerData, CreateRequest, decode
 from gpufleet.slurm.site.config import Config
@@ -27,7 +28,6 @@ _SHELL = (
     f"{ANNOTATIONS}mpi-flags",
 )
 _KNOWN = {*_SHELL, *(ANNOTATIONS + name for name in ("flags", "flavor", "image-root"))}
-_LABEL = re.compile(r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?")
 _HOST_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9.-]{0,252}")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 # runAsUser and runAsNonRoot are checked with the job's user. A job has no more rights than its user, who owns its
@@ -71,7 +71,7 @@ def check_identity(metadata: Metadata) -> None:
 
 
 def check_label(text: str, what: str) -> None:
-    if not _LABEL.fullmatch(text):
+    if not re.fullmatch(DNS_LABEL, text):
         raise InputError(f"{what} {text[:80]!r} must be up to 63 lower-case letters, digits and hyphens")
 
 

@@ -24,6 +24,7 @@ from gpufleet.slurm.site.job import DOUBT_SECONDS, Job, adopt, poll
 from gpufleet.slurm.site.plan import Plan, plan_job
 from gpufleet.slurm.site.slurm import Slurm
 from gpufleet.slurm.site.status import Progress
+from gpufleet.support.clock import wait_at_most
 
 SUBMISSIONS_AT_ONCE = 8
 DELETE_WAIT_SECONDS = 20
@@ -68,9 +69,7 @@ class StatusCache:
             return Changes(f"{self._run}-{self._count}", complete=True, pods=_with_containers(self.all()))
         seen = int(number)
         if seen == self._count:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(CHANGES_WAIT_SECONDS):
-                    await self._changed.wait()
+            await wait_at_most(CHANGES_WAIT_SECONDS, self._changed.wait())
         newer = takewhile(lambda entry: entry[0] > seen, reversed(self._entries.values()))
         return Changes(f"{self._run}-{self._count}", pods=_with_containers(status for _, status in newer))
 
@@ -134,9 +133,7 @@ class Jobs:
         job = self._jobs[uid]
         # interLink's virtual kubelet fails the pod at any error, and the job would then run unnoticed.
         if not job.job_id and not job.record.owner:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(2 * (DOUBT_SECONDS + self._config.poll_seconds)):
-                    await self._settled(job)
+            await wait_at_most(2 * (DOUBT_SECONDS + self._config.poll_seconds), self._settled(job))
         if job.job_id:
             return job.job_id
         if job.outcome:

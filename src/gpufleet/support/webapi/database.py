@@ -3,13 +3,14 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import msgspec
 import sqlalchemy as sql
 import structlog
 from asyncpg import InterfaceError, PostgresError
+
+from gpufleet.support.clock import wait_at_most
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -73,6 +74,4 @@ async def repeat(work: Callable[[], Awaitable[None]], wanted: asyncio.Event, sec
             _log.warning("will try again", work=work.__name__.strip("_"), cause=cause(error))
             await asyncio.sleep(0.5)
             continue
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await wanted.wait()
+        await wait_at_most(seconds, wanted.wait())

@@ -26,11 +26,7 @@ class LogReader(DrmLogReader):
         # amd/amdgpu/amdgpu_ras.c, amdgpu_umc.c
         Line("ras-uncorrectable", rf"{_SOME_ERRORS} in \S+ block"),
         Line("ras-uncorrectable", rf"{_SOME_ERRORS} in total in ", headline=False),
-        Line(
-            "ras-uncorrectable",
-            r"(?:\{\d+\} ?)?uncorrectable hardware error ?\(ERREVENT_ATHUB_INTERRUPT\)",
-            headline=False,
-        ),
+        Line("ras-uncorrectable", _FATAL_INTERRUPT, headline=False),
         # amd/amdgpu/amdgpu_ras_eeprom.c
         Line("bad-page-threshold", r"Saved bad pages ?\(?\d+\)? reaches threshold"),
         Line("bad-page-threshold", r"RAS records:\d+ exceed threshold|This GPU is in BAD status", headline=False),

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gpufleet.api.meta import Manifest
-from gpufleet.api.names import API_VERSION
+from gpufleet.api.names import API_VERSION, OBJECT_NAME_PATTERN
 from gpufleet.api.stack.resource import MAX_NAME_LENGTH
 from gpufleet.vendors.common.importing.source import Layers, Source
 
@@ -28,7 +28,7 @@ def name_of(source: Source) -> str:
     name = source.take("metadata.name", str)
     if not name:
         raise source.error("metadata.name", "it is missing")
-    if len(name) > MAX_NAME_LENGTH or not re.fullmatch(r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?", name):
+    if len(name) > MAX_NAME_LENGTH or not re.fullmatch(OBJECT_NAME_PATTERN, name):
         raise source.error("metadata.name", f"a GPUStack needs a DNS name of up to {MAX_NAME_LENGTH} characters")
     source.drop("metadata.namespace", "operands run in gpufleet's namespace: copy their Secrets and ConfigMaps there")
     source.drop("metadata", "it describes the vendor's object")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-from gpufleet.api.names import GROUP, digest
+from gpufleet.api.names import GROUP, digest, is_label_value
 
 LIMIT = 63
 # On every stack that has been applied.
@@ -23,7 +23,7 @@ def object_name(*parts: str, limit: int = LIMIT) -> str:
 
 
 def label_value(text: str) -> str:
-    if len(text) <= LIMIT and re.fullmatch(r"([A-Za-z0-9]([-_.A-Za-z0-9]*[A-Za-z0-9])?)?", text):
+    if is_label_value(text):
         return text
     stem = re.sub(r"[^-_.A-Za-z0-9]", "_", text)[: LIMIT - 11].strip("-_.")
     return f"{stem or 'x'}-{digest(text)}"
