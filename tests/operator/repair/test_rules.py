@@ -14,7 +14,7 @@ from gpufleet.api.repair import Fault, RepairApproval, RepairPhase, Step
 from gpufleet.kube.types.pod import Pod, PodStatus
 from gpufleet.kube.types.workloads import Job
 from gpufleet.operator.actions.engine import Changes
-from gpufleet.operator.actions.jobs import RECORD_FINALIZER
+from gpufleet.operator.actions.jobs import EXPECTED_ANNOTATION, RECORD_FINALIZER
 from gpufleet.operator.repair import rules
 from gpufleet.operator.repair.attempt import RepairAttempt, hold_changes
 from gpufleet.operator.repair.controller import QuickSteps
@@ -199,6 +199,26 @@ def test_an_attempt_that_the_present_state_does_not_justify_never_starts(seen, p
 def test_no_job_starts_during_a_halt_or_on_stale_news(obstacle):
     assert decide(Case(at_work(), view(incident(), holds=[hold()]))).job
     assert decide(Case(at_work(), view(incident(), holds=[hold()], **obstacle))).job is None
+
+
+def test_a_flash_is_resumed_only_after_its_hold_records_it_and_one_that_runs_already_is_left_alone():
+    held, running = hold(), ran()
+    (job,), (pod,) = running["jobs"], running["pods"]
+    job.metadata.annotations, job.spec.active_deadline_seconds = {EXPECTED_ANNOTATION: "600"}, 0
+    pod.status = PodStatus(phase="Running")
+
+    def changes(**objects):
+        seen = view(incident("intel survivability", "replace"), vendor="intel", holds=[held], **objects)
+        return rules.decide(Case(at_work("reflash", vendor="intel"), seen)).wait.changes
+
+    # The first release never suspended the Job.
+    assert changes(**running) == Changes()
+    ((recorded_in, record),) = changes(jobs=[job]).patch
+    assert recorded_in is held
+    held.metadata.annotations = record["metadata"]["annotations"]
+    ((resumed, patch),) = changes(jobs=[job]).patch
+    assert resumed is job and patch["spec"]["suspend"] is False
+    assert changes() == Changes()
 
 
 def test_a_job_that_is_refused_for_too_long_gives_the_hold_back():
