@@ -20,7 +20,8 @@ from benchmarks.report import Figure, print_figures
 from gpufleet.api.gpunode import GPUNode
 from gpufleet.api.names import DRIVER
 from gpufleet.api.sharing import Sharing
-from gpufleet.fleet.caches import OTHER_SLICES, share_gpu_node
+from gpufleet.fleet.caches import share_gpu_node
+from gpufleet.fleet.model import OTHER_SLICES
 from gpufleet.kube.client import Client, path_of
 from gpufleet.kube.types.dra import ResourceClaim, ResourceSlice
 from gpufleet.kube.types.pod import Pod

@@ -22,7 +22,7 @@ from gpufleet.slurm.kubelet.site_client import SiteClient
 from gpufleet.slurm.site import config as site
 from gpufleet.slurm.site.routes import ProxyRoutes
 from gpufleet.slurm.site.server import address_of
-from gpufleet.support.http import proxy_for
+from gpufleet.support.proxies import proxy_for
 from gpufleet.support.tls import CLEAR_TEXT_VARIABLE
 from gpufleet_lab.pki import Authority
 

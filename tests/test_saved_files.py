@@ -44,7 +44,7 @@ def example(name):
 
 async def signed_in(file):
     credentials = await load_credentials(file, None)
-    return credentials.server, await credentials.authorization()
+    return credentials.server, credentials.authorization()
 
 
 # By kind: a clean file, and what reads it.

@@ -1,10 +1,10 @@
 """The reference page of the command line."""
 
 from collections.abc import Iterator
-from enum import Enum
 from typing import Any
 
 import typer.main
+from typer.core import TyperGroup
 
 from gpufleet.cli.main import app
 
@@ -13,8 +13,8 @@ def commands(command: Any = None, name: str = "gpufleet") -> Iterator[tuple[str,
     """Every command that `--help` shows, by its full name."""
     command = command or typer.main.get_command(app)
     yield name, command
-    for word, below in sorted(getattr(command, "commands", {}).items()):
-        if not below.hidden:
+    for word in sorted(command.list_commands(None) if isinstance(command, TyperGroup) else ()):
+        if not (below := command.get_command(None, word)).hidden:
             yield from commands(below, f"{name} {word}")
 
 
@@ -29,9 +29,9 @@ def commands_page() -> str:
 
 def _row(parameter: Any) -> str:
     names = [each if each.startswith("-") else each.upper() for each in (*parameter.opts, *parameter.secondary_opts)]
-    meaning, kind = parameter.help or "", parameter.type_descriptor.annotation
-    if isinstance(kind, type) and issubclass(kind, Enum):
-        meaning += f" ({', '.join(each.value for each in kind)})"
+    meaning = parameter.help or ""
+    if choices := getattr(parameter.type, "choices", None):
+        meaning += f" ({', '.join(choices)})"
     defaults = ["required"] if parameter.required else []
     if parameter.envvar:
         defaults.append(f"`${parameter.envvar}`")

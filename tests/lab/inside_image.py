@@ -36,7 +36,7 @@ async def sign_in(user):
     }
     (file := Path("/tmp/kubeconfig")).write_text(json.dumps(settings))
     credentials = await load_credentials(file, "lab")
-    return [await credentials.authorization(), credentials.proxy]
+    return [credentials.authorization(), credentials.proxy]
 
 
 async def aws_service(name):

@@ -7,10 +7,16 @@ from msgspec import Meta, field
 
 from gpufleet.api.images import MAX_REFERENCE_LENGTH, REFERENCE_PATTERN, RegistryAccess
 from gpufleet.api.meta import MAX_NODES, Conditions, Kind, Manifest, Model, Object, Time, doc, rule
-from gpufleet.api.names import API_VERSION, OBJECT_NAME_PATTERN
-from gpufleet.api.nodehold import HoldGroup
+from gpufleet.api.names import API_VERSION, GROUP, OBJECT_NAME_PATTERN
+from gpufleet.api.nodehold import HoldGroup, NodeHold
 from gpufleet.api.reasons import Ends, Reason
 from gpufleet.api.recoveryplan import FIRMWARE_FILE_PATTERN, GPUSelector
+
+# The update's UID, on everything that it creates. Nothing has an owner reference, so no deletion cascades to a flash.
+UPDATE_LABEL = f"{GROUP}/firmware-update"
+# A hold with these two outlives its update, until a person releases it.
+FAILURE_ANNOTATION = f"{GROUP}/firmware-failure"
+LOG_ANNOTATION = f"{GROUP}/firmware-log"
 
 # These keep the status small, however large the fleet.
 LARGEST_WAVE = 200
@@ -254,3 +260,8 @@ class GPUFirmwareUpdate(Object, kw_only=True):
     RULES: ClassVar = tuple(map(_frozen, ("content", "updater", "selector", "amcCredentialsSecret", "canaries")))
     spec: GPUFirmwareUpdateSpec
     status: GPUFirmwareUpdateStatus = field(default_factory=GPUFirmwareUpdateStatus)
+
+
+def failure_of(hold: NodeHold | None) -> str:
+    """Returns why the flash under this hold failed, or an empty string."""
+    return hold.metadata.annotations.get(FAILURE_ANNOTATION, "") if hold else ""

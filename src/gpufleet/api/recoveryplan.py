@@ -1,5 +1,6 @@
 """GPURecoveryPlan: which GPUs are repaired, how, and what is approved."""
 
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import Annotated, ClassVar, Literal
 
@@ -282,3 +283,9 @@ class GPURecoveryPlan(Object, kw_only=True):
             and (not selector.device_ids or gpu.device_id in selector.device_ids)
             and selector.node_labels.items() <= node_labels.items()
         )
+
+
+def plan_for(plans: Sequence[GPURecoveryPlan], gpu: GPU, labels: dict[str, str]) -> GPURecoveryPlan | None:
+    """Returns the plan that applies to a GPU: the first by name of those that select it."""
+    selecting = (plan for plan in plans if not plan.deleting and plan.selects(gpu, labels))
+    return min(selecting, key=lambda plan: plan.name, default=None)

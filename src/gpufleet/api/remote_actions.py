@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from gpufleet.api.images import MAX_REFERENCE_LENGTH, REFERENCE_PATTERN
 from gpufleet.api.meta import Model, doc, rule
-from gpufleet.api.stack.resource import PodToleration
+from gpufleet.api.stack.component import PodToleration
 
 # In a BMC's address or its Secret's name, this stands for the node's name.
 NODE_PLACEHOLDER = "{node}"

@@ -13,7 +13,10 @@ from gpufleet.cli.output import Context, Format, Kubeconfig, Output, printable, 
 if TYPE_CHECKING:
     from gpufleet.api.checks import GPUCheckRun
 
+commands = typer.Typer()
 
+
+@commands.command()
 def check(
     node: Annotated[str, typer.Argument(help="The node's name.")],
     gpus: Annotated[

@@ -12,7 +12,10 @@ from gpufleet.cli.output import Format, Output, print_table, report
 if TYPE_CHECKING:
     from gpufleet.node.health.kernel.diagnosis import Incident
 
+commands = typer.Typer()
 
+
+@commands.command()
 def diagnose(
     file: Annotated[
         str, typer.Argument(metavar="FILE", help="Text from dmesg, journalctl, syslog or /dev/kmsg; - is stdin.")

@@ -11,6 +11,8 @@ import typer
 from gpufleet.api.errors import InputError
 from gpufleet.cli.output import Context, Format, Kubeconfig, Output, printable, report
 
+commands = typer.Typer()
+
 _MANAGER = "gpufleet-cli"
 
 
@@ -28,6 +30,7 @@ class After(StrEnum):
     REFLASH = "reflash"
 
 
+@commands.command()
 def hold(
     node: Annotated[str, typer.Argument(help="The node's name.")],
     gpus: Annotated[list[str] | None, typer.Argument(help="Only these GPUs, by index, UUID or PCI address.")] = None,
@@ -67,7 +70,7 @@ def hold(
         raise InputError(f"--scope {chosen} takes no GPUs" if gpus else "--scope Devices needs at least one GPU")
 
     async def run() -> NodeHold:
-        async with Client(_MANAGER, kubeconfig, context) as client:
+        async with Client(_MANAGER, kubeconfig, context, brief=not wait) as client:
             devices = await requests.resolve_gpus(client, node, gpus or ())
             allowed = AllowEviction(force, delete_emptydir_data, ignore_do_not_disrupt)
             spec = NodeHoldSpec(node, owner or _login(), chosen, reason, devices, allow_eviction=allowed)
@@ -83,6 +86,7 @@ def hold(
     report(placed.manifest(), output, lambda: print(f"{placed.name} {state}"))
 
 
+@commands.command()
 def release(
     name: Annotated[str, typer.Argument(help="A hold's name, or a node's name to release all its manual holds.")],
     check: Annotated[
@@ -104,7 +108,7 @@ def release(
     from gpufleet.operator.disruption import requests
 
     async def run() -> None:
-        async with Client(_MANAGER, kubeconfig, context) as client:
+        async with Client(_MANAGER, kubeconfig, context, brief=not check) as client:
             holds = await requests.holds_named(client, name)
             if check:
                 message = await requests.check_gpus(client, holds, Treatment(after), timeout)
@@ -117,6 +121,7 @@ def release(
     asyncio.run(run())
 
 
+@commands.command()
 def freeze(
     off: Annotated[bool, typer.Option("--off", help="End the freeze.")] = False,
     reset_breaker: Annotated[
@@ -130,7 +135,7 @@ def freeze(
     from gpufleet.operator.disruption import requests
 
     async def run() -> None:
-        async with Client(_MANAGER, kubeconfig, context) as client:
+        async with Client(_MANAGER, kubeconfig, context, brief=True) as client:
             policy = await requests.read_policy(client)
             tripped_at = policy.status.breaker.tripped_at
             if reset_breaker:

@@ -13,7 +13,10 @@ from gpufleet.cli.output import Format, Output, print_table, printable, report
 if TYPE_CHECKING:
     from gpufleet.node.inspection import InspectedIncident, NvidiaSoftware, Report
 
+commands = typer.Typer()
 
+
+@commands.command()
 def inspect(
     host_root: HostRoot = Path("/"),
     nvidia_driver_root: NvidiaDriverRoot = "",

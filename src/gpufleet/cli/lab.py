@@ -6,15 +6,7 @@ import typer
 
 from gpufleet.api.errors import FleetError
 
-
-def add_commands(app: typer.Typer) -> None:
-    if find_spec("gpufleet_lab") and find_spec("rattler"):
-        from gpufleet_lab.cli import app as lab
-
-        app.add_typer(lab, name="lab")
-    else:
-        any_arguments = {"allow_extra_args": True, "ignore_unknown_options": True}
-        app.command("lab", context_settings=any_arguments, add_help_option=False)(_not_installed)
+commands = typer.Typer()
 
 
 def _not_installed() -> None:
@@ -23,3 +15,12 @@ def _not_installed() -> None:
         "the lab is not installed. Install gpufleet again with the extra lab: pip install '.[lab]' in its source "
         "directory, or 'FILE.whl[lab]', or 'gpufleet[lab] @ git+URL'"
     )
+
+
+if find_spec("gpufleet_lab") and find_spec("rattler"):
+    from gpufleet_lab.cli import app as lab
+
+    commands.add_typer(lab, name="lab")
+else:
+    _any_arguments = {"allow_extra_args": True, "ignore_unknown_options": True}
+    commands.command("lab", context_settings=_any_arguments, add_help_option=False)(_not_installed)

@@ -1,62 +1,80 @@
-"""The `gpufleet` command."""
+"""The `gpufleet` command. It imports only the module of the subcommand that is run."""
 
 import io
+import math
 import sys
-from typing import Annotated
+from importlib import import_module
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
+from typer.main import get_group
 
 from gpufleet import __version__
 from gpufleet.api.errors import FleetError, InputError
-from gpufleet.cli import (
-    agent,
-    check,
-    dashboard,
-    diagnose,
-    dispatch,
-    doctor,
-    gate,
-    history,
-    holds,
-    hub,
-    image,
-    importer,
-    incidents,
-    inspect,
-    lab,
-    node,
-    offload,
-    operator,
-    plan,
-    pool,
-    repair,
-    report,
-    site,
-    stack,
-    status,
-    why,
-)
 from gpufleet.cli.output import printable
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(status.status)
-app.command()(diagnose.diagnose)
-app.command()(inspect.inspect)
-app.command()(node.node)
-app.command(hidden=True)(node.mps)
-app.command()(operator.operator)
-app.command()(holds.hold)
-app.command()(holds.release)
-app.command()(holds.freeze)
-app.command()(check.check)
-app.command()(repair.approve)
-app.command()(report.report)
-app.command(hidden=True)(repair.act)
-for module in (history, why, plan, doctor, incidents, dashboard):
-    app.add_typer(module.commands)
-for module in (stack, importer, image, pool, gate, offload, site, hub, dispatch, agent):
-    app.add_typer(module.commands)
-lab.add_commands(app)
+# Each module of this package that has `commands`, and their names, in the order of `--help`.
+MODULES = {
+    "status": ("status",),
+    "diagnose": ("diagnose",),
+    "inspect": ("inspect",),
+    "node": ("node", "mps"),
+    "operator": ("operator",),
+    "holds": ("hold", "release", "freeze"),
+    "check": ("check",),
+    "repair": ("approve", "act"),
+    "report": ("report",),
+    "history": ("history", "quarantine", "return", "bundle", "export-reports"),
+    "why": ("why",),
+    "plan": ("plan",),
+    "doctor": ("doctor",),
+    "incidents": ("incidents",),
+    "dashboard": ("dashboard",),
+    "stack": ("render",),
+    "importer": ("import",),
+    "image": ("verify-image",),
+    "pool": ("pool",),
+    "gate": ("gate",),
+    "offload": ("offload",),
+    "site": ("site",),
+    "hub": ("hub",),
+    "dispatch": ("run", "instances", "terminate", "clusters"),
+    "agent": ("agent", "agent-mode", "render-message"),
+    "lab": ("lab",),
+}
+
+
+class _LazyGroup(TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        return [name for names in MODULES.values() for name in names]
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if cmd_name not in self.commands:
+            # For a misspelt name all are loaded, so that the error can suggest one.
+            for module in [module for module, names in MODULES.items() if cmd_name in names] or MODULES:
+                parent = typer.Typer(rich_markup_mode=None)
+                parent.add_typer(import_module(f"gpufleet.cli.{module}").commands)
+                for command in get_group(parent).commands.values():
+                    _refuse_nan(command)
+                    self.add_command(command)
+        return self.commands.get(cmd_name)
+
+
+def _refuse_nan(command: Any) -> None:
+    """Typer lets `nan` pass any range."""
+
+    def checked(_context: object, _parameter: object, value: float) -> float:
+        if math.isnan(value):
+            raise typer.BadParameter("nan is not a number")
+        return value
+
+    for parameter in command.params:
+        if parameter.type.name == "float range":
+            parameter.callback = checked
+
+
+app = typer.Typer(cls=_LazyGroup, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
 def _print_version(wanted: bool) -> None:

@@ -14,7 +14,10 @@ from gpufleet.cli.process_options import IdentityFile, Level, Listen, LogLevel, 
 if TYPE_CHECKING:
     from gpufleet.pool.driver.run import ClientSettings
 
+commands = typer.Typer()
 
+
+@commands.command()
 def node(
     node_name: Annotated[str, typer.Option(envvar="NODE_NAME", help="This node's name in the cluster.")],
     host_root: HostRoot = Path("/"),
@@ -96,6 +99,7 @@ def node(
     run_process("gpufleet-node", process_options, start)
 
 
+@commands.command(hidden=True)
 def mps(
     host_root: HostRoot = Path("/"),
     kubelet_dir: Annotated[Path, typer.Option(help="The kubelet's directory, mounted at the same path.")] = Path(

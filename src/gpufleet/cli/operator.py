@@ -11,7 +11,10 @@ from gpufleet.api.errors import InputError
 from gpufleet.cli.output import Context, Kubeconfig
 from gpufleet.cli.process_options import Level, Listen, LogLevel, Transport, WatchIdleSeconds
 
+commands = typer.Typer()
 
+
+@commands.command()
 def operator(
     action_image: Annotated[str, typer.Option(help="gpufleet's own image, which action Jobs run.")],
     namespace: Annotated[

@@ -14,7 +14,10 @@ from gpufleet.cli.output import Context, Kubeconfig, printable
 if TYPE_CHECKING:
     from gpufleet.api.repair import GPURepair
 
+commands = typer.Typer()
 
+
+@commands.command()
 def approve(
     repair: Annotated[str, typer.Argument(help="A GPURepair, as `kubectl get gpurepairs` lists them.")],
     action: Annotated[
@@ -62,6 +65,7 @@ def _approvable(repair: "GPURepair", asked: str | None) -> str:
     raise FleetError(f"{repair.name} has no next action ({status.message}); --action names one to try")
 
 
+@commands.command(hidden=True)
 def act(
     action: Annotated[str, typer.Argument(help="reset-nvidia, reset-amd, reboot or stop-units.")],
     host_root: Annotated[Path, typer.Option(help="Where the node's root is mounted.")],

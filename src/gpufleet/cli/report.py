@@ -16,6 +16,8 @@ from gpufleet.cli.output import report as print_result
 if TYPE_CHECKING:
     from gpufleet.explain.report.result import Report
 
+commands = typer.Typer()
+
 LONGEST_DAYS = 400
 
 
@@ -26,6 +28,7 @@ class ReportFormat(StrEnum):
     HTML = "html"
 
 
+@commands.command()
 def report(
     since: Annotated[str, typer.Option(help=f"The period, which ends now. At most {LONGEST_DAYS}d.")] = "30d",
     by: Annotated[str, typer.Option(help="One of namespace, model, node and label:KEY (of pods).")] = "namespace",

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from gpufleet.fleet.model import GPUStatus, NodeStatus
     from gpufleet.kube.client import Client
 
+commands = typer.Typer()
+
 # Up to this many nodes, every GPU has a row. A script always gets them all.
 MOST_LISTED = 16
 MOST_ROWS = 50
@@ -28,6 +30,7 @@ WATCH_SECONDS = 1
 OptionalHub = Annotated[str, typer.Option(envvar="GPUFLEET_HUB", help="Also count the clusters of this hub.")]
 
 
+@commands.command()
 def status(
     every: Annotated[bool, typer.Option("--all", "-a", help="List every GPU, however large the fleet.")] = False,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Print again at each change.")] = False,
@@ -54,7 +57,7 @@ def status(
 
     async def show() -> None:
         ask_hub = hub_asker(hub, token_file, hub_ca)
-        async with Client("gpufleet", kubeconfig, context) as client:
+        async with Client("gpufleet", kubeconfig, context, brief=not watch) as client:
             if watch:
                 await _watch(client, ask_hub, output, limit)
             else:

@@ -1,6 +1,5 @@
 """`gpufleet why`."""
 
-import os
 import sys
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -64,8 +63,8 @@ def why(
 
     async def read() -> "Answer":
         try:
-            async with Client("gpufleet-cli", kubeconfig, context) as client:
-                chosen = namespace or _namespace_of(kubeconfig, context)
+            async with Client("gpufleet-cli", kubeconfig, context, brief=True) as client:
+                chosen = namespace or client.namespace
                 return await explain(client, subject, chosen, ask_hub=ask_hub, flags=flags)
         except InputError as error:
             # Who only submits work to a hub may have no cluster at all.
@@ -82,19 +81,9 @@ def _flags(values: dict[str, object]) -> list[str]:
     return [f"--{name}={value}" for name, value in values.items() if value]
 
 
-def _namespace_of(kubeconfig: Path | None, context: str | None) -> str:
-    from kubernetes.aio.config.kube_config import KubeConfigLoader, KubeConfigMerger
-
-    named = str(kubeconfig or os.environ.get("KUBECONFIG", ""))
-    if not (named or context) and "KUBERNETES_SERVICE_HOST" in os.environ:
-        return "default"
-    loader = KubeConfigLoader(KubeConfigMerger(named or "~/.kube/config").config, context)
-    return str(loader.current_context["context"].get("namespace") or "default")
-
-
 def _hub_reader(url: str, token_file: Path | None, ca_file: Path | None) -> "AskHub":
     from gpufleet.dispatch.client import NotFoundError
-    from gpufleet.fleet.reader import detached
+    from gpufleet.support.threads import detached
 
     def ask(name: str) -> "Request | None":
         with suppress(NotFoundError):

@@ -24,15 +24,23 @@ from gpufleet.api.nodehold import NodeHold
 from gpufleet.explain.check_runs import NOTABLE_RUNS, recent_checks
 from gpufleet.explain.remote_capacity import AskHub, read_remote_capacity
 from gpufleet.explain.status import FleetStatus, failing_of, inventory_error, relevant_gaps, stops_of
-from gpufleet.fleet.caches import BOUND_PODS, OTHER_SLICES, ChangedNodes, share_gpu_node, share_node, share_slice
+from gpufleet.fleet.caches import ChangedNodes, share_gpu_node, share_node, share_slice
 from gpufleet.fleet.capacity import Account, Capacity, Source, capacity_of, own_sources
-from gpufleet.fleet.model import NodeModel, NodeStatus, nodes_of_claim, nodes_of_lease, nodes_of_pod, nodes_of_slice
+from gpufleet.fleet.model import (
+    OTHER_SLICES,
+    NodeModel,
+    NodeStatus,
+    nodes_of_claim,
+    nodes_of_lease,
+    nodes_of_pod,
+    nodes_of_slice,
+)
 from gpufleet.fleet.reader import Cause, Gap, Reader, gap_for
 from gpufleet.kube.client import ApiError, Client, T
 from gpufleet.kube.informer import Informer
 from gpufleet.kube.types.core import Node
 from gpufleet.kube.types.dra import ResourceClaim, ResourceSlice, VendorSlice
-from gpufleet.kube.types.pod import Pod, SlimPod, shrink_pod
+from gpufleet.kube.types.pod import BOUND_PODS, Pod, SlimPod, shrink_pod
 from gpufleet.pool.capacity import POOL_SLICES, other_hosts
 from gpufleet.support.clock import SYSTEM_CLOCK, Clock
 

@@ -9,11 +9,12 @@ import msgspec
 
 from gpufleet.api.meta import Model, condition_of
 from gpufleet.fleet.capacity import Account, Source, SourceKind
-from gpufleet.fleet.reader import Reader, detached
+from gpufleet.fleet.reader import Reader
 from gpufleet.kube.quantity import count_of
 from gpufleet.kube.types.config import ConfigMap
 from gpufleet.kube.types.core import Lease, Node
 from gpufleet.kube.types.pod import SlimPod
+from gpufleet.support.threads import detached
 
 if TYPE_CHECKING:
     from gpufleet.dispatch.hub.types import Cluster, Clusters

@@ -23,14 +23,21 @@ from gpufleet.api.nodehold import NodeHold
 from gpufleet.api.pool import POOL_DRIVER
 from gpufleet.explain.check_runs import NOTABLE_RUNS, CheckStatus, recent_checks
 from gpufleet.explain.remote_capacity import AskHub, read_remote_capacity
-from gpufleet.fleet.caches import BOUND_PODS, OTHER_SLICES
 from gpufleet.fleet.capacity import Account, Capacity, capacity_of, own_sources
-from gpufleet.fleet.model import NodeModel, NodeStatus, nodes_of_claim, nodes_of_lease, nodes_of_pod, nodes_of_slice
+from gpufleet.fleet.model import (
+    OTHER_SLICES,
+    NodeModel,
+    NodeStatus,
+    nodes_of_claim,
+    nodes_of_lease,
+    nodes_of_pod,
+    nodes_of_slice,
+)
 from gpufleet.fleet.reader import Cause, Gap, Reader, Row, are_few, grouped
 from gpufleet.kube.client import Client
 from gpufleet.kube.types import core
 from gpufleet.kube.types.dra import ResourceClaim, ResourceSlice, VendorSlice
-from gpufleet.kube.types.pod import UNFINISHED, Pod, PodStatus, SlimPod, shrink_pod
+from gpufleet.kube.types.pod import BOUND_PODS, UNFINISHED, Pod, PodStatus, SlimPod, shrink_pod
 from gpufleet.pool.capacity import POOL_SLICES, other_hosts
 from gpufleet.support.clock import SYSTEM_CLOCK
 

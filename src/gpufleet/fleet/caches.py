@@ -12,20 +12,13 @@ from typing import Self
 from gpufleet.api.fleetpolicy import POLICY_NAME, FleetPolicy, JobPolicy
 from gpufleet.api.gpunode import GPUNode
 from gpufleet.api.meta import Model
-from gpufleet.api.names import DRIVER
 from gpufleet.api.nodehold import NodeHold
-from gpufleet.api.pool import POOL_DRIVER
-from gpufleet.fleet.model import nodes_of_slice
+from gpufleet.fleet.model import OTHER_SLICES, nodes_of_slice
 from gpufleet.kube.client import T
 from gpufleet.kube.informer import Index, Informer
 from gpufleet.kube.process import Process
 from gpufleet.kube.types.core import Node
 from gpufleet.kube.types.dra import Attribute, VendorSlice
-from gpufleet.kube.types.pod import UNFINISHED
-
-# Field selectors. One cannot name several drivers, so the second has every driver's slices but gpufleet's own.
-BOUND_PODS = f"spec.nodeName!=,{UNFINISHED}"
-OTHER_SLICES = f"spec.driver!={DRIVER},spec.driver!={POOL_DRIVER}"
 
 # Values that many nodes have stay in these caches, and the rest drop out. `sys.intern` never frees one in Python 3.12.
 _text = lru_cache(4096)(str)

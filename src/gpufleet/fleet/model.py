@@ -16,7 +16,7 @@ from gpufleet.api.gpunode import GPU, GPUNode, Incident, Subject
 from gpufleet.api.health import Action, Health
 from gpufleet.api.lease import GPULease
 from gpufleet.api.meta import condition_of, is_true
-from gpufleet.api.names import Allocator
+from gpufleet.api.names import DRIVER, Allocator
 from gpufleet.api.nodehold import NodeHold, Scope
 from gpufleet.api.pool import POOL_DRIVER
 from gpufleet.fleet.capacity import Account
@@ -29,6 +29,8 @@ from gpufleet.kube.types.pod import Pod, SlimPod
 from gpufleet.support.clock import SYSTEM_CLOCK
 from gpufleet.vendors.registry import VENDOR_DRIVERS, WHOLE_GPU_RESOURCES, gpu_node_of, is_gpu_resource
 
+# A field selector cannot name several drivers, so this one has every driver's slices but gpufleet's own.
+OTHER_SLICES = f"spec.driver!={DRIVER},spec.driver!={POOL_DRIVER}"
 ZONE_LABEL = "topology.kubernetes.io/zone"
 # A node that is NotReady for this long has an incident. A restart of its kubelet takes less.
 NOT_READY_PATIENCE = timedelta(seconds=60)

@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 from gpufleet.api.lease import GPULease
 from gpufleet.api.meta import Metadata
 from gpufleet.api.stack.labels import STACK
-from gpufleet.fleet.caches import BOUND_PODS
 from gpufleet.fleet.jobs import JobRef, job_of
 from gpufleet.fleet.users import Occupants, find_usage, is_pinned
 from gpufleet.kube.client import Client
 from gpufleet.kube.informer import Informer
-from gpufleet.kube.types.pod import Pod, PodSpec, PodStatus
+from gpufleet.kube.types.pod import BOUND_PODS, Pod, PodSpec, PodStatus
 
 _NO_SPEC, _NO_STATUS = PodSpec(), PodStatus()
 

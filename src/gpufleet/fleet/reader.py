@@ -5,14 +5,11 @@ A read that fails or is too slow leaves a gap and raises nothing, so a view can 
 
 import asyncio
 import builtins
-import threading
 from collections.abc import Awaitable, Callable, Collection, Iterable
-from concurrent.futures import Future
 from enum import StrEnum
 from http import HTTPStatus
 from typing import TypeVar
 
-import aiohttp
 import msgspec
 
 from gpufleet.api.errors import FleetError
@@ -34,8 +31,6 @@ CONNECTIONS = 8
 # Version 0 is served from the cache too, but makes the server ignore the limit.
 _CACHED = {"resourceVersion": "1", "resourceVersionMatch": "NotOlderThan"}
 _TABLE = "application/json;as=Table;v=v1;g=meta.k8s.io"
-# The reader's own deadline limits the whole request.
-_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10)
 
 
 class Cause(StrEnum):
@@ -200,8 +195,8 @@ class Reader:
 
     async def _from_cache(self, kind: Kind, query: dict[str, str], accept: str) -> bytes:
         query = query | {"resourceVersion": "0"}
-        async with self.client.stream("GET", path_of(kind), query, accept=accept, timeout=_TIMEOUT) as response:
-            return await response.read()
+        # The reader's own deadline limits the request.
+        return await self.client.request("GET", path_of(kind), query, accept=accept, seconds=None)
 
 
 def are_few(nodes: Collection[str], fleet_size: int) -> bool:
@@ -224,18 +219,3 @@ def grouped(items: Iterable[R] | None, keys_of: Callable[[R], Iterable[str]]) ->
         for key in keys_of(item):
             groups.setdefault(key, []).append(item)
     return groups
-
-
-async def detached(call: Callable[[], R]) -> R:
-    """Runs a blocking call on a daemon thread, so that a source that hangs cannot keep the process from exiting."""
-    answer: Future[R] = Future()
-    answer.set_running_or_notify_cancel()
-
-    def work() -> None:
-        try:
-            answer.set_result(call())
-        except Exception as error:
-            answer.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
-    return await asyncio.wrap_future(answer)

@@ -3,23 +3,30 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 from urllib.parse import quote
 
-import aiohttp
 import msgspec
-from prometheus_client import Counter
 
 from gpufleet import __version__
-from gpufleet.api.errors import FleetError
 from gpufleet.api.meta import Kind, Model, Object
 from gpufleet.kube.credentials import Credentials, load_credentials
 from gpufleet.kube.decoding import decode
-from gpufleet.support.http import HTTP_ERRORS, cause_of
+from gpufleet.kube.direct import DirectConnections
+from gpufleet.kube.transport import ApiError as ApiError
+from gpufleet.kube.transport import Refusal, Request
+from gpufleet.support.clock import SYSTEM_CLOCK
 
+if TYPE_CHECKING:
+    import aiohttp
+
+    from gpufleet.kube.session import Session
+
+R = TypeVar("R")
 T = TypeVar("T", bound=Object)
 Query = Mapping[str, str]
 # An object to write, or a patch: a TypedDict from `kube.types.manifests`, or a plain dictionary.
@@ -30,18 +37,9 @@ PAGE_SIZE = 500
 MANY = 1000
 MAX_THROTTLED_ATTEMPTS = 5
 MAX_RETRY_AFTER_SECONDS = 30
-REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=10)
+REQUEST_SECONDS = 30
 
 _log = logging.getLogger(__name__)
-_requests = Counter("gpufleet_api_requests", "Requests to the API server, by method and status.", ["method", "code"])
-
-
-class ApiError(FleetError):
-    """The API server refused a request. The status is 0 when no answer came, so the request may have been applied."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 class ListMetadata(Model):
@@ -71,24 +69,6 @@ class _Discovery(Model):
     resources: tuple[_Resource, ...] | None = None
 
 
-class _Cause(Model):
-    message: str = ""
-
-
-class _Details(Model):
-    causes: tuple[_Cause, ...] = ()
-
-
-class _Refusal(Model):
-    message: str
-    details: _Details | None = None
-
-    def __str__(self) -> str:
-        """Includes the causes, because only they name the PodDisruptionBudget that refused an eviction."""
-        causes = (cause.message for cause in (self.details.causes if self.details else ()))
-        return " ".join([self.message, *(cause for cause in causes if cause not in self.message)])
-
-
 def path_of(kind: Kind, namespace: str = "", name: str = "", subresource: str = "") -> str:
     root = "/apis/" if "/" in kind.api_version else "/api/"
     parts = ("namespaces" if namespace else "", namespace, kind.plural, name, subresource)
@@ -104,9 +84,14 @@ def selectors(labels: str = "", fields: str = "") -> dict[str, str]:
 
 
 class Client:
-    """Use as `async with Client(manager) as client`. `manager` is the field manager of its writes."""
+    """Use as `async with Client(manager) as client`. `manager` is the field manager of its writes.
 
-    def __init__(self, manager: str, kubeconfig: Path | None = None, context: str | None = None) -> None:
+    `brief` is for a command that sends a few requests and exits. It then starts sooner, and counts no metrics.
+    """
+
+    def __init__(
+        self, manager: str, kubeconfig: Path | None = None, context: str | None = None, *, brief: bool = False
+    ) -> None:
         self.manager = manager
         # Leader election sets this, so that a process which was paused past its Lease cannot write afterwards.
         self.before_write: Callable[[], None] = lambda: None
@@ -116,20 +101,28 @@ class Client:
         self._source = (kubeconfig, context)
         self._signing_in = asyncio.Lock()
         self._last_served: dict[Kind, Kind] = {}
+        self._user_agent = f"{manager}/{__version__}"
+        self._direct = DirectConnections() if brief else None
+        self._session: Session | None = None
 
     async def __aenter__(self) -> Self:
         self._credentials = await load_credentials(*self._source)
-        self._session = aiohttp.ClientSession(
-            # Watches keep their connections, so a limit could starve other requests. Work queues bound the rest.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=60),
-            headers={"User-Agent": f"{self.manager}/{__version__}"},
-            skip_auto_headers=["Accept-Encoding"],
-            cookie_jar=aiohttp.DummyCookieJar(),
-        )
+        if not self._direct:
+            self._opened_session()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._session.close()
+        if self._direct:
+            self._direct.close()
+        if self._session:
+            await self._session.close()
+
+    def _opened_session(self) -> "Session":
+        if not self._session:
+            from gpufleet.kube.session import Session
+
+            self._session = Session()
+        return self._session
 
     @property
     def server(self) -> str:
@@ -140,90 +133,10 @@ class Client:
         """The kubeconfig's context. The client keeps using it, even if the current context changes."""
         return self._credentials.context
 
-    @asynccontextmanager
-    async def stream(
-        self,
-        method: str,
-        path: str,
-        query: Query | None = None,
-        body: object = None,
-        *,
-        content_type: str = "application/json",
-        accept: str = "*/*",
-        timeout: aiohttp.ClientTimeout = REQUEST_TIMEOUT,
-        wait_if_throttled: bool = True,
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Yields a successful response. Obeys Retry-After, and reloads the credentials once after a 401."""
-        data = None if body is None else msgspec.json.encode(body)
-        signed_in_again = False
-        throttled = 0 if wait_if_throttled else MAX_THROTTLED_ATTEMPTS
-        while True:
-            credentials = self._credentials
-            headers = {"Content-Type": content_type, "Accept": accept}
-            if authorization := await credentials.authorization():
-                headers["Authorization"] = authorization
-            if method != "GET":
-                self.before_write()
-            response = None
-            try:
-                async with self._session.request(
-                    method,
-                    credentials.server + path,
-                    params=query,
-                    data=data,
-                    headers=headers,
-                    timeout=timeout,
-                    ssl=credentials.tls,
-                    proxy=credentials.proxy,
-                    server_hostname=credentials.tls_server_name,
-                ) as response:
-                    _requests.labels(method, response.status).inc()
-                    if response.ok:
-                        yield response
-                        return
-                    refusal = await _refusal(response)
-            except HTTP_ERRORS as error:
-                if response is not None and not isinstance(error, aiohttp.ClientError | TimeoutError):
-                    raise  # the caller's own error, from inside its `async with`
-                _requests.labels(method, 0).inc()
-                raise ApiError(0, f"no answer from the API server at {credentials.server}: {cause_of(error)}") from None
-            retry_after = response.headers.get("Retry-After", "")
-            if refusal.status == HTTPStatus.UNAUTHORIZED and not signed_in_again:
-                signed_in_again = True
-                await self._sign_in_again(credentials)
-            elif retry_after.isdecimal() and throttled < MAX_THROTTLED_ATTEMPTS:
-                throttled += 1
-                await asyncio.sleep(min(int(retry_after), MAX_RETRY_AFTER_SECONDS))
-            else:
-                raise refusal
-
-    @asynccontextmanager
-    async def websocket(
-        self, path: str, query: Sequence[tuple[str, str]], protocol: str
-    ) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
-        credentials = self._credentials
-        authorization = await credentials.authorization()
-        try:
-            socket = await self._session.ws_connect(
-                credentials.server + path,
-                params=query,
-                protocols=[protocol],
-                headers={"Authorization": authorization} if authorization else {},
-                ssl=credentials.tls,
-                proxy=credentials.proxy,
-                server_hostname=credentials.tls_server_name,
-            )
-        except aiohttp.WSServerHandshakeError as error:
-            raise ApiError(error.status, f"the API server answered {path} with status {error.status}") from None
-        except HTTP_ERRORS as error:
-            raise ApiError(0, f"no answer from the API server at {credentials.server}: {cause_of(error)}") from None
-        async with socket:
-            yield socket
-
-    async def _sign_in_again(self, refused: Credentials) -> None:
-        async with self._signing_in:
-            if self._credentials is refused:
-                self._credentials = await load_credentials(self._source[0], self.context)
+    @property
+    def namespace(self) -> str:
+        """The context's default namespace."""
+        return self._credentials.namespace
 
     async def request(
         self,
@@ -232,10 +145,95 @@ class Client:
         query: Query | None = None,
         body: object = None,
         content_type: str = "application/json",
+        *,
+        accept: str = "*/*",
+        seconds: float | None = REQUEST_SECONDS,
     ) -> bytes:
-        async with self.stream(method, path, query, body, content_type=content_type) as response:
+        """Returns the body of a successful response."""
+        if self._direct and not self._credentials.proxy:
+            request = self._prepare(method, path, query, body, content_type, accept, seconds)
+            async with self._accepted(request, self._direct.send, wait_if_throttled=True) as answer:
+                return answer
+        async with self.stream(
+            method, path, query, body, content_type=content_type, accept=accept, seconds=seconds
+        ) as response:
             # `response.read` would keep the body for as long as the response lives.
             return await response.content.read()
+
+    def stream(
+        self,
+        method: str,
+        path: str,
+        query: Query | None = None,
+        body: object = None,
+        *,
+        content_type: str = "application/json",
+        accept: str = "*/*",
+        seconds: float | None = REQUEST_SECONDS,
+        timeout: "aiohttp.ClientTimeout | None" = None,
+        wait_if_throttled: bool = True,
+    ) -> "AbstractAsyncContextManager[aiohttp.ClientResponse]":
+        """Yields a successful response before its body is read. `timeout` sets finer limits in place of `seconds`."""
+        request = self._prepare(method, path, query, body, content_type, accept, seconds)
+        return self._accepted(request, partial(self._opened_session().send, timeout=timeout), wait_if_throttled)
+
+    @asynccontextmanager
+    async def websocket(
+        self, path: str, query: Sequence[tuple[str, str]], protocol: str
+    ) -> "AsyncIterator[aiohttp.ClientWebSocketResponse]":
+        session, credentials = self._opened_session(), await self._unexpired_credentials()
+        async with await session.websocket(credentials, path, query, protocol, self._user_agent) as socket:
+            yield socket
+
+    def _prepare(
+        self,
+        method: str,
+        path: str,
+        query: Query | None,
+        body: object,
+        content_type: str,
+        accept: str,
+        seconds: float | None,
+    ) -> Request:
+        headers = [("User-Agent", self._user_agent), ("Content-Type", content_type), ("Accept", accept)]
+        return Request(method, path, query, headers, None if body is None else msgspec.json.encode(body), seconds)
+
+    @asynccontextmanager
+    async def _accepted(
+        self,
+        request: Request,
+        send: Callable[[Credentials, Request], AbstractAsyncContextManager[R | Refusal]],
+        wait_if_throttled: bool,
+    ) -> AsyncIterator[R]:
+        """Yields a successful answer. Obeys Retry-After, and reloads the credentials once after a 401."""
+        signed_in_again = False
+        throttled = 0 if wait_if_throttled else MAX_THROTTLED_ATTEMPTS
+        while True:
+            credentials = await self._unexpired_credentials()
+            if request.method != "GET":
+                self.before_write()
+            async with send(credentials, request) as answer:
+                if not isinstance(answer, Refusal):
+                    yield answer
+                    return
+            if answer.error.status == HTTPStatus.UNAUTHORIZED and not signed_in_again:
+                signed_in_again = True
+                await self._sign_in_again(credentials)
+            elif answer.retry_after is not None and throttled < MAX_THROTTLED_ATTEMPTS:
+                throttled += 1
+                await asyncio.sleep(min(answer.retry_after, MAX_RETRY_AFTER_SECONDS))
+            else:
+                raise answer.error
+
+    async def _unexpired_credentials(self) -> Credentials:
+        if self._credentials.expires_at <= SYSTEM_CLOCK.time():
+            await self._sign_in_again(self._credentials)
+        return self._credentials
+
+    async def _sign_in_again(self, stale: Credentials) -> None:
+        async with self._signing_in:
+            if self._credentials is stale:
+                self._credentials = await load_credentials(self._source[0], self.context)
 
     def decode(self, data: bytes | msgspec.Raw, cls: type[T]) -> T:
         """Decodes one object of an answer, and reports it if some of it cannot be read."""
@@ -394,11 +392,3 @@ class Client:
         except ApiError as error:
             if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
                 raise
-
-
-async def _refusal(response: aiohttp.ClientResponse) -> ApiError:
-    body = await response.read()
-    try:
-        return ApiError(response.status, str(msgspec.json.decode(body, type=_Refusal)))
-    except msgspec.DecodeError:
-        return ApiError(response.status, f"{response.method} {response.url.path}: {response.status} {response.reason}")

@@ -17,9 +17,9 @@ import structlog
 from gpufleet.api.gpunode import Incident
 from gpufleet.api.history import QUARANTINE_SOURCE
 from gpufleet.api.names import Vendor
-from gpufleet.fleet.reader import detached
 from gpufleet.kube.controller import Controller
 from gpufleet.node.context import NodeContext
+from gpufleet.support.threads import detached
 from gpufleet.vendors.common.host_session import HostSession
 from gpufleet.vendors.common.reports import NODE_FOLDER, REPORTS, Report, Tools, folder_of, prune, take_report
 

@@ -20,7 +20,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self, TypedDict, TypeVar, Unpack
 from urllib.parse import quote
-from urllib.request import getproxies
 
 import aiohttp
 import msgspec
@@ -29,7 +28,8 @@ from yarl import URL
 from gpufleet import __version__
 from gpufleet.api.errors import FleetError, InputError
 from gpufleet.support.files import read_token
-from gpufleet.support.tls import ALTERED_CODE, host_of, is_local_clear_text, refuse_clear_text
+from gpufleet.support.proxies import proxy_for
+from gpufleet.support.tls import ALTERED_CODE, host_of, refuse_clear_text
 
 T = TypeVar("T")
 
@@ -259,15 +259,6 @@ def shown_url(url: str) -> str:
         return str(URL(url).with_user(None).with_query(None))
     except ValueError:
         return "a malformed URL"
-
-
-def proxy_for(url: str) -> str | None:
-    """Returns the proxy that HTTPS_PROXY, HTTP_PROXY and NO_PROXY choose for this URL."""
-    if is_local_clear_text(url) or not getproxies():
-        return None
-    from requests.utils import get_environ_proxies, select_proxy
-
-    return select_proxy(url, get_environ_proxies(url))
 
 
 def cause_of(error: Exception) -> str:

@@ -87,6 +87,21 @@ def client_context(ca_file: str | Path | None, *, and_system: bool = False) -> s
     return context
 
 
+def client_context_from_memory(authority: bytes) -> ssl.SSLContext:
+    """Returns a context that trusts these PEM certificates, even intermediate ones. Without any, the system's."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    if not authority:
+        context.load_default_certs()
+        return context
+    try:
+        # Only a byte-order mark or a comment can be other than ASCII.
+        context.load_verify_locations(cadata=authority.decode("ascii", errors="ignore"))
+    except (ssl.SSLError, ValueError):
+        raise InputError("its certificate authority is not a PEM certificate") from None
+    return context
+
+
 class ReloadingContext:
     """A TLS context that is loaded again when its files change. If the new files are bad, the old context stays.
 

@@ -20,8 +20,6 @@ MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
 UNUSED = re.compile(
     r"""
       gpufleet_lab/
-    # Only the kubeconfig loader of this package is used. It imports the generated API classes lazily.
-    | kubernetes/(aio/)?client/(api|models)/(?!__init__)
     # The agent uses SQS, and AWS's credential chain uses the other services.
     | botocore/data/(?!(sqs|sts|sso|sso-oidc|signin)/)[^/]+/
     # cel-python imports pendulum, and never formats a time in another language.

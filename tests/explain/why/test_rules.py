@@ -9,7 +9,7 @@ import msgspec
 import pytest
 
 from gpufleet.api.errors import InputError
-from gpufleet.api.firmware import GPUFirmwareUpdate, NodeStep
+from gpufleet.api.firmware import UPDATE_LABEL, GPUFirmwareUpdate, NodeStep
 from gpufleet.api.fleetpolicy import FleetPolicy, halt
 from gpufleet.api.gpunode import GPUNode, Partition
 from gpufleet.api.lease import GPULease
@@ -35,7 +35,7 @@ from gpufleet.fleet.why.selectors import Selection
 from gpufleet.kube.types.core import CoreEvent, Node, NodeTaint
 from gpufleet.kube.types.dra import DetailedClaim, VendorSlice
 from gpufleet.kube.types.pod import Pod
-from gpufleet.operator.firmware.flash import UPDATE_LABEL, failure_patch
+from gpufleet.operator.firmware.flash import failure_patch
 from gpufleet.slurm import why as slurm
 from tests.explain.fleet import READY, XID_79, ago, gpu_uuid, incident, inventory, pci
 from tests.operator.firmware import test_rules as firmware

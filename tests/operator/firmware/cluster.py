@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import msgspec
 import pytest
 
-from gpufleet.api.firmware import GPUFirmwareUpdate
+from gpufleet.api.firmware import UPDATE_LABEL, GPUFirmwareUpdate
 from gpufleet.api.fleetpolicy import FleetPolicy
 from gpufleet.api.gpunode import GPUNode
 from gpufleet.api.meta import Metadata
@@ -23,7 +23,6 @@ from gpufleet.operator.actions.jobs import ACTION_LABEL
 from gpufleet.operator.actions.settings import OperatorSettings
 from gpufleet.operator.disruption import controller as holds
 from gpufleet.operator.firmware import controller as firmware
-from gpufleet.operator.firmware.flash import UPDATE_LABEL
 from gpufleet_lab.control_plane import ControlPlane
 from tests.clock import SkippingClock
 from tests.oci.registries import running_registry

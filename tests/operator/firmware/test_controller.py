@@ -5,14 +5,13 @@ import json
 
 import pytest
 
-from gpufleet.api.firmware import GPUFirmwareUpdate
+from gpufleet.api.firmware import LOG_ANNOTATION, GPUFirmwareUpdate
 from gpufleet.api.fleetpolicy import FleetPolicy
 from gpufleet.api.gpunode import GPUNode
 from gpufleet.kube.client import path_of
 from gpufleet.kube.types.core import Node
 from gpufleet.kube.types.pod import Pod
 from gpufleet.kube.types.workloads import Job
-from gpufleet.operator.firmware.flash import LOG_ANNOTATION
 from tests.oci.registries import running_registry, sha256
 from tests.operator.firmware.builders import GFX
 from tests.operator.firmware.cluster import CONTENT, NAMESPACE

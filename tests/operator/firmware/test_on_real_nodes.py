@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from gpufleet.api.firmware import GPUFirmwareUpdate
+from gpufleet.api.firmware import LOG_ANNOTATION, UPDATE_LABEL, GPUFirmwareUpdate
 from gpufleet.api.fleetpolicy import FleetPolicy
 from gpufleet.api.names import DRIVER
 from gpufleet.api.nodehold import NodeHold
@@ -17,7 +17,6 @@ from gpufleet.kube.types.core import Node
 from gpufleet.kube.types.dra import ResourceClaim
 from gpufleet.kube.types.pod import Pod
 from gpufleet.kube.types.workloads import Job
-from gpufleet.operator.firmware.flash import LOG_ANNOTATION, UPDATE_LABEL
 from gpufleet_lab.hardware import firmware, recovery
 from gpufleet_lab.lab import LabOptions
 from gpufleet_lab.release import NAMESPACE

@@ -34,3 +34,11 @@ class Component(Model, kw_only=True):
     def wanted(self) -> bool:
         """Whether it runs, for an operand that is on by default."""
         return self.enabled is not False
+
+
+class PodToleration(Model):
+    key: Annotated[str, doc("As in a pod spec.")] = ""
+    operator: Annotated[Literal["Equal", "Exists"] | None, doc("As in a pod spec.")] = None
+    value: Annotated[str, doc("As in a pod spec.")] = ""
+    effect: Annotated[Literal["", "NoSchedule", "PreferNoSchedule", "NoExecute"], doc("As in a pod spec.")] = ""
+    toleration_seconds: Annotated[int | None, doc("As in a pod spec.")] = None

@@ -11,7 +11,7 @@ from gpufleet.api.meta import MAX_NODES, Conditions, Kind, Manifest, Model, Obje
 from gpufleet.api.names import API_VERSION, Vendor
 from gpufleet.api.reasons import Ends, Reason
 from gpufleet.api.stack.amd import AmdStack
-from gpufleet.api.stack.component import ObjectName
+from gpufleet.api.stack.component import ObjectName, PodToleration
 from gpufleet.api.stack.intel import IntelStack
 from gpufleet.api.stack.nvidia import NvidiaStack
 
@@ -41,14 +41,6 @@ class NodeExpression(Model):
     key: Annotated[str, doc("A node label.", min_length=1, max_length=317)]
     operator: Annotated[Literal["In", "NotIn", "Exists", "DoesNotExist"], doc("As in a label selector.")]
     values: Annotated[tuple[LabelValue, ...], doc("The label's values, for In and NotIn.")] = ()
-
-
-class PodToleration(Model):
-    key: Annotated[str, doc("As in a pod spec.")] = ""
-    operator: Annotated[Literal["Equal", "Exists"] | None, doc("As in a pod spec.")] = None
-    value: Annotated[str, doc("As in a pod spec.")] = ""
-    effect: Annotated[Literal["", "NoSchedule", "PreferNoSchedule", "NoExecute"], doc("As in a pod spec.")] = ""
-    toleration_seconds: Annotated[int | None, doc("As in a pod spec.")] = None
 
 
 class PodSettings(Model):

@@ -9,13 +9,13 @@ from gpufleet.dispatch.agent.labels import AGENT, INSTANCE_TYPE
 from gpufleet.dispatch.agent.offers import Cards, Offer, Slice, offers_of
 from gpufleet.dispatch.agent.settings import Settings
 from gpufleet.dispatch.protocol import GPU
-from gpufleet.fleet.caches import BOUND_PODS, ChangedNodes
+from gpufleet.fleet.caches import ChangedNodes
 from gpufleet.fleet.model import NodeModel, nodes_of_claim
 from gpufleet.kube.controller import Controller
 from gpufleet.kube.process import Process
 from gpufleet.kube.types.core import Node
 from gpufleet.kube.types.dra import ResourceClaim
-from gpufleet.kube.types.pod import SlimPod, shrink_pod
+from gpufleet.kube.types.pod import BOUND_PODS, SlimPod, shrink_pod
 
 
 class Inventory:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from gpufleet.api.gpunode import GPUNode
 from gpufleet.api.meta import Object
-from gpufleet.api.recoveryplan import GPURecoveryPlan, Remedy
+from gpufleet.api.recoveryplan import GPURecoveryPlan, Remedy, plan_for
 from gpufleet.api.remote_actions import PowerCycle, Provider, ReplaceNode, RunJob
 from gpufleet.explain.doctor.release import Release
 from gpufleet.explain.doctor.result import Level, Result, listing, unread
@@ -17,7 +17,6 @@ from gpufleet.kube.types.core import Node, ServiceAccount
 from gpufleet.kube.types.pod import SlimPod
 from gpufleet.operator.repair.remote.power_cycle import address_of, secret_of
 from gpufleet.operator.repair.remote.replacement import KINDS
-from gpufleet.operator.repair.view import plan_for
 
 # With a Secret for each node, only this many are looked up.
 MAX_SECRETS = 16

@@ -14,6 +14,7 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from gpufleet.api.checks import RUN_LABEL
+from gpufleet.api.firmware import failure_of
 from gpufleet.api.fleetpolicy import POLICY_NAME, FleetPolicySpec
 from gpufleet.api.gpunode import GPUNode
 from gpufleet.api.nodehold import PROTECTIONS, BlockerReason, NodeHold, Scope
@@ -34,7 +35,6 @@ from gpufleet.operator.disruption.admission import Admission, Budget, Ticket
 from gpufleet.operator.disruption.decision import decide
 from gpufleet.operator.disruption.grace import waits_of
 from gpufleet.operator.disruption.protection import ALLOW_ALL
-from gpufleet.operator.firmware.flash import failure_of
 
 WITHHELD = "the operator lacks the rights to disrupt: set the chart's value operator.allowDisruption to true"
 # A pod that a hold waits for with one of these reasons is on its way out.

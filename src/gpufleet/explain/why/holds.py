@@ -1,5 +1,6 @@
 """Follows a hold to what it waits for, or to the work that is done under it. No I/O."""
 
+from gpufleet.api.firmware import failure_of
 from gpufleet.api.fleetpolicy import Halt, HaltReason
 from gpufleet.api.names import SAFE_TO_EVICT
 from gpufleet.api.nodehold import PROTECTIONS, Blocker, BlockerReason, NodeHold, Scope
@@ -9,7 +10,6 @@ from gpufleet.explain.why import policy, work
 from gpufleet.explain.why.snapshot import NodeSnapshot
 from gpufleet.fleet.why import machine
 from gpufleet.fleet.why.finding import Finding, Link, Verdict, at, counted, ends_at, kubectl, link, patch
-from gpufleet.operator.firmware.flash import failure_of
 
 _ON_THE_NODE = (BlockerReason.NODE_NOT_READY, BlockerReason.AWAITING_NODE, BlockerReason.NO_GPU_NODE)
 

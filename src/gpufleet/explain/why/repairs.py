@@ -4,14 +4,13 @@ from dataclasses import replace
 
 from gpufleet.api.gpunode import GPU, Incident, Subject
 from gpufleet.api.health import Action
-from gpufleet.api.recoveryplan import Remedy
+from gpufleet.api.recoveryplan import Remedy, plan_for
 from gpufleet.api.repair import GPURepair, RepairPhase, Step
 from gpufleet.explain.why import holds, policy, work
 from gpufleet.explain.why.snapshot import NodeSnapshot
 from gpufleet.fleet.why import machine
 from gpufleet.fleet.why.finding import Finding, Link, Verdict, at, counted, ends_at, gpufleet, kubectl, link, unreadable
 from gpufleet.operator.repair.outage import find_outage, is_outage
-from gpufleet.operator.repair.view import plan_for
 from gpufleet.vendors.common.actions.reboot import REBOOT
 
 

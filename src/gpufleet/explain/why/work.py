@@ -1,6 +1,6 @@
 """Explains the work under a Ready hold: a repair's action, a firmware step or a stack's change. No I/O."""
 
-from gpufleet.api.firmware import GPUFirmwareUpdate, NodeAtWork, NodeStep
+from gpufleet.api.firmware import LOG_ANNOTATION, UPDATE_LABEL, GPUFirmwareUpdate, NodeAtWork, NodeStep, failure_of
 from gpufleet.api.nodehold import NodeHold
 from gpufleet.api.repair import GPURepair, Step
 from gpufleet.api.stack.labels import STACK
@@ -8,7 +8,6 @@ from gpufleet.explain.why import policy, stacks
 from gpufleet.explain.why.snapshot import NodeSnapshot
 from gpufleet.fleet.why import machine
 from gpufleet.fleet.why.finding import Finding, Verdict, at, ends_at, gpufleet, link
-from gpufleet.operator.firmware.flash import LOG_ANNOTATION, UPDATE_LABEL, failure_of
 from gpufleet.vendors.common.repair_actions import RemoteAction, find_action
 
 _FIRMWARE_STEPS = {

@@ -8,6 +8,7 @@ from gpufleet.kube.types.dra import NodeSelector, Toleration
 
 # A field selector for the pods that have not finished.
 UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
+BOUND_PODS = f"spec.nodeName!=,{UNFINISHED}"
 
 
 class Resources(Model):

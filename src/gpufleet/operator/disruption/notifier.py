@@ -10,14 +10,14 @@ from http import HTTPStatus
 
 from gpufleet.api.nodehold import JobNotice, NodeHold, NoticeCause
 from gpufleet.api.notice import NOTICE_ANNOTATION, NOTICE_LABEL, deadline_in, notice_text
-from gpufleet.fleet.caches import BOUND_PODS, Fleet
+from gpufleet.fleet.caches import Fleet
 from gpufleet.fleet.jobs import event_targets
 from gpufleet.fleet.why.finding import at
 from gpufleet.kube.client import ApiError
 from gpufleet.kube.controller import Controller
 from gpufleet.kube.events import record_event
 from gpufleet.kube.process import Process
-from gpufleet.kube.types.pod import Pod, PodSpec
+from gpufleet.kube.types.pod import BOUND_PODS, Pod, PodSpec
 from gpufleet.operator.disruption.grace import covers, job_name, notice_order
 
 REASON = "EvictionNotice"

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from prometheus_client import Gauge
 
 from gpufleet.api.errors import FleetError
-from gpufleet.api.firmware import GPUFirmwareUpdate, GPUFirmwareUpdateStatus, UpdatePhase
+from gpufleet.api.firmware import UPDATE_LABEL, GPUFirmwareUpdate, GPUFirmwareUpdateStatus, UpdatePhase, failure_of
 from gpufleet.api.fleetpolicy import halt
 from gpufleet.api.meta import Object
 from gpufleet.api.nodehold import NodeHold, Priority, Scope
@@ -28,7 +28,7 @@ from gpufleet.operator.actions.placements import Placements
 from gpufleet.operator.actions.runner import Runner, follow, seconds_until
 from gpufleet.operator.actions.settings import OperatorSettings
 from gpufleet.operator.firmware import flash, verify
-from gpufleet.operator.firmware.flash import AT_WORK_FINALIZER, UPDATE_LABEL
+from gpufleet.operator.firmware.flash import AT_WORK_FINALIZER
 from gpufleet.operator.firmware.outdated import OutdatedNodes
 from gpufleet.operator.firmware.rules import Decision, awaits_edit, decide, with_phase
 from gpufleet.operator.firmware.view import View
@@ -173,7 +173,7 @@ class Rollouts:
             if not (skipped and update.deleting):
                 reason = "NodeSkipped" if skipped else "NodeFailed"
                 await record_event(self._client, update, reason, f"{ended.node}: {ended.message}", warning=True)
-            if ended.hold and hold and not flash.failure_of(hold):
+            if ended.hold and hold and not failure_of(hold):
                 await self._runner.write(self._client.patch(hold, flash.failure_patch(ended.message, ended.log)))
         if decision.status.working and not update.deleting:
             update = await self._runner.protect(update)

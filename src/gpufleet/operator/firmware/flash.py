@@ -7,7 +7,15 @@ live. It is created suspended, and resumed only after the update's status says t
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-from gpufleet.api.firmware import GPUFirmwareUpdate, NodeAtWork, NodeStep
+from gpufleet.api.firmware import (
+    FAILURE_ANNOTATION,
+    LOG_ANNOTATION,
+    UPDATE_LABEL,
+    GPUFirmwareUpdate,
+    NodeAtWork,
+    NodeStep,
+    failure_of,
+)
 from gpufleet.api.meta import Manifest, Metadata, is_true
 from gpufleet.api.names import GROUP, bounded_name, digest
 from gpufleet.api.nodehold import NodeHold, NodeHoldSpec, Priority, Scope, Treatment
@@ -21,13 +29,8 @@ from gpufleet.operator.firmware import script
 from gpufleet.operator.firmware.view import View
 
 FEATURE = "firmware"
-# The update's UID, on everything that it creates. Nothing has an owner reference, so no deletion cascades to a flash.
-UPDATE_LABEL = f"{GROUP}/firmware-update"
 # On an update and its holds, for as long as a flash may run.
 AT_WORK_FINALIZER = f"{GROUP}/firmware-at-work"
-# A hold with these two outlives its update, until a person releases it.
-FAILURE_ANNOTATION = f"{GROUP}/firmware-failure"
-LOG_ANNOTATION = f"{GROUP}/firmware-log"
 _UNCHECKED = "the update was removed by force, so nothing has checked this flash"
 
 
@@ -209,11 +212,6 @@ def hold_for(update: GPUFirmwareUpdate, node: str) -> NodeHold:
             deadline_seconds=update.spec.timeouts.drain_seconds,
         ),
     )
-
-
-def failure_of(hold: NodeHold | None) -> str:
-    """Returns why the flash under this hold failed, or an empty string."""
-    return hold.metadata.annotations.get(FAILURE_ANNOTATION, "") if hold else ""
 
 
 def failure_patch(message: str, log: str) -> Manifest:

@@ -10,7 +10,7 @@ from gpufleet.api.fleetpolicy import Halt
 from gpufleet.api.gpunode import GPU, GPUNode, Incident
 from gpufleet.api.names import Allocator
 from gpufleet.api.nodehold import NodeHold
-from gpufleet.api.recoveryplan import GPURecoveryPlan, GPURecoveryPlanSpec
+from gpufleet.api.recoveryplan import GPURecoveryPlan, GPURecoveryPlanSpec, plan_for
 from gpufleet.api.repair import Fault, GPURepair, Step
 from gpufleet.kube.types.core import Node
 from gpufleet.kube.types.dra import DeviceTaintRule, VendorSlice
@@ -27,12 +27,6 @@ from gpufleet.vendors.common.repair_actions import Program, RepairAction, Target
 FEATURE = "repair"
 # On everything that a repair creates, because deleting a repair with --cascade=orphan strips owner references.
 LABELS = {ACTION_LABEL: FEATURE}
-
-
-def plan_for(plans: Sequence[GPURecoveryPlan], gpu: GPU, labels: dict[str, str]) -> GPURecoveryPlan | None:
-    """Returns the plan that applies to a GPU: the first by name of those that select it."""
-    selecting = (plan for plan in plans if not plan.deleting and plan.selects(gpu, labels))
-    return min(selecting, key=lambda plan: plan.name, default=None)
 
 
 def unknown_actions(plan: GPURecoveryPlan) -> list[str]:
