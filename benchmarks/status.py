@@ -1,4 +1,7 @@
-"""`status` and `why` against `kubectl get nodes`, each as a new process, on an inert fleet."""
+"""`status`, `why` and `hold` against `kubectl get nodes`, each as a new process, on two inert fleets.
+
+On the small one nearly all of the time is the start of the process. On the large one it is reading.
+"""
 
 import argparse
 import asyncio
@@ -9,7 +12,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.fleet import fleet, set_status
@@ -24,6 +28,9 @@ from gpufleet.kube.types.pod import Pod
 from gpufleet_lab import programs
 
 ROUNDS = 5
+SMALL_NODES = 20
+SMALL_ROUNDS = 15
+SMALL_TARGET = 4
 FAULTY_SHARE = 0.01
 PENDING = "waiting"
 # The smallest fleet that gpufleet is meant for. `why` must hear of fewer nodes than that, in a fleet of any size.
@@ -32,46 +39,47 @@ SMALLEST_FLEET = 50
 
 def main(arguments: Sequence[str] = ()) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--nodes", type=int, default=5000)
-    nodes = parser.parse_args(arguments).nodes
-    with tempfile.TemporaryDirectory(prefix="gf") as directory, fleet(Path(directory), nodes) as plane:
-        print_figures(measure(plane.kubeconfig))
+    parser.add_argument("--nodes", type=int, default=5000, help="of the large fleet")
+    parser.add_argument("--only", choices=("small", "large"))
+    options = parser.parse_args(arguments)
+    figures = []
+    for part, nodes, measure_part in (("small", SMALL_NODES, measure_small), ("large", options.nodes, measure)):
+        if options.only in (None, part):
+            with tempfile.TemporaryDirectory(prefix="gf") as directory, fleet(Path(directory), nodes) as plane:
+                figures += measure_part(plane.kubeconfig)
+    print_figures(figures)
+
+
+def measure_small(kubeconfig: Path) -> list[Figure]:
+    with _troubled(kubeconfig) as (_, subjects):
+        commands = {
+            "kubectl": _kubectl(kubeconfig, "get", "nodes"),
+            "status": _ours(kubeconfig, "status"),
+            **{f"why_{kind}": _why(kubeconfig, subject) for kind, subject in subjects.items()},
+            # Each round creates a new hold, explains it and deletes it.
+            "hold": _ours(kubeconfig, "hold", node_name(1)),
+            "why_held_node": _why(kubeconfig, f"node/{node_name(1)}"),
+            "release": _ours(kubeconfig, "release", node_name(1)),
+        }
+        seconds = _median_seconds(commands, SMALL_ROUNDS)
+    baseline = seconds.pop("kubectl")
+    return [Figure(f"small_{name}_ms", 1000 * ours, 1000 * baseline, SMALL_TARGET) for name, ours in seconds.items()]
 
 
 def measure(kubeconfig: Path) -> list[Figure]:
-    """On a cluster that `benchmarks.fleet` has filled. One node in a hundred has a fenced GPU meanwhile."""
-    kubectl = [programs.path("kubectl"), f"--kubeconfig={kubeconfig}", f"--cache-dir={kubeconfig.parent}/discovery"]
-
-    def ours(*arguments: str) -> list[object]:
-        return [sys.executable, "-m", "gpufleet", *arguments, f"--kubeconfig={kubeconfig}"]
-
-    account = json.loads(subprocess.check_output(ours("status", "-o", "json")))
-    nodes = len(account["nodes"])
-    assert not account["gaps"] and account["capacity"]["gpus"]["inUse"] == 8 * nodes, account["capacity"]
-    faulty = [node_name(number) for number in range(0, nodes, int(1 / FAULTY_SHARE))]
-    subjects = {
-        "pod": f"pod/train-0-{faulty[-1]}",
-        "pending": f"pod/{PENDING}",
-        "node": f"node/{faulty[-1]}",
-        "gpu": f"gpu/{account['nodes'][0]['gpus'][0]['uuid']}",
-    }
-    commands = {
-        "kubectl": [*kubectl, "get", "nodes"],
-        "status": ours("status"),
-        "json": ours("status", "-o", "json"),
-        **{kind: ours("why", subject, f"--namespace={USERS}") for kind, subject in subjects.items()},
-    }
-    asyncio.run(_set_fault(kubeconfig, faulty, True))
-    asyncio.run(_add_pending_pod(kubeconfig))
-    try:
-        rounds = [{name: _seconds(command) for name, command in commands.items()} for _ in range(ROUNDS + 1)][1:]
+    """On a cluster that `benchmarks.fleet` has filled."""
+    with _troubled(kubeconfig) as (nodes, subjects):
+        commands = {
+            "kubectl": _kubectl(kubeconfig, "get", "nodes"),
+            "status": _ours(kubeconfig, "status"),
+            "json": _ours(kubeconfig, "status", "-o", "json"),
+            **{kind: _why(kubeconfig, subject) for kind, subject in subjects.items()},
+        }
+        seconds = _median_seconds(commands, ROUNDS)
         reads = {kind: asyncio.run(_reads(kubeconfig, subject)) for kind, subject in subjects.items()}
-    finally:
-        asyncio.run(_set_fault(kubeconfig, faulty, False))
-        waiting = [f"pod/{PENDING}", f"resourceclaim/{PENDING}", f"--namespace={USERS}"]
-        subprocess.run([*kubectl, "delete", *waiting], stdout=subprocess.DEVNULL, check=True)
-    seconds = {name: statistics.median(each[name] for each in rounds) for name in commands}
-    inventory = len(subprocess.check_output([*kubectl, "get", "--raw", "/apis/gpufleet.dev/v1alpha1/gpunodes"]))
+    inventory = len(
+        subprocess.check_output(_kubectl(kubeconfig, "get", "--raw", "/apis/gpufleet.dev/v1alpha1/gpunodes"))
+    )
     return [
         Figure("status_seconds", seconds["status"], seconds["kubectl"], 1),
         Figure("status_json_seconds", seconds["json"], seconds["kubectl"], 1),
@@ -83,6 +91,48 @@ def measure(kubeconfig: Path) -> list[Figure]:
             for kind in subjects
         ),
     ]
+
+
+@contextmanager
+def _troubled(kubeconfig: Path) -> Iterator[tuple[int, dict[str, str]]]:
+    """Fences a GPU of one node in a hundred, and adds a pending pod. Yields the fleet's size and subjects for `why`."""
+    account = json.loads(subprocess.check_output(_ours(kubeconfig, "status", "-o", "json")))
+    nodes = len(account["nodes"])
+    assert not account["gaps"] and account["capacity"]["gpus"]["inUse"] == 8 * nodes, account["capacity"]
+    faulty = [node_name(number) for number in range(0, nodes, int(1 / FAULTY_SHARE))]
+    subjects = {
+        "pod": f"pod/train-0-{faulty[-1]}",
+        "pending": f"pod/{PENDING}",
+        "node": f"node/{faulty[-1]}",
+        "gpu": f"gpu/{account['nodes'][0]['gpus'][0]['uuid']}",
+    }
+    asyncio.run(_set_fault(kubeconfig, faulty, True))
+    asyncio.run(_add_pending_pod(kubeconfig))
+    try:
+        yield nodes, subjects
+    finally:
+        asyncio.run(_set_fault(kubeconfig, faulty, False))
+        waiting = [f"pod/{PENDING}", f"resourceclaim/{PENDING}", f"--namespace={USERS}"]
+        subprocess.run(_kubectl(kubeconfig, "delete", *waiting), stdout=subprocess.DEVNULL, check=True)
+
+
+def _kubectl(kubeconfig: Path, *arguments: str) -> list[object]:
+    cache = f"--cache-dir={kubeconfig.parent}/discovery"
+    return [programs.path("kubectl"), f"--kubeconfig={kubeconfig}", cache, *arguments]
+
+
+def _ours(kubeconfig: Path, *arguments: str) -> list[object]:
+    return [Path(sys.executable).with_name("gpufleet"), *arguments, f"--kubeconfig={kubeconfig}"]
+
+
+def _why(kubeconfig: Path, subject: str) -> list[object]:
+    return _ours(kubeconfig, "why", subject, f"--namespace={USERS}")
+
+
+def _median_seconds(commands: dict[str, list[object]], count: int) -> dict[str, float]:
+    """Runs the commands in turn. One more round comes first, and fills kubectl's cache and Python's."""
+    rounds = [{name: _seconds(command) for name, command in commands.items()} for _ in range(count + 1)][1:]
+    return {name: statistics.median(each[name] for each in rounds) for name in commands}
 
 
 def _seconds(command: Sequence[object]) -> float:

@@ -5,10 +5,13 @@ import sys
 
 import msgspec
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from gpufleet.fleet.why import cel
+from gpufleet.fleet.why import cel, string_selectors
 from gpufleet.fleet.why.selectors import Selection, facts_of
-from gpufleet.kube.types.dra import Device
+from gpufleet.kube.types.dra import Attribute, Device
+from tests.properties import seeded
 
 OWN, MEMORY = "device.attributes['a']", "device.capacity['a'].memory"
 
@@ -101,12 +104,48 @@ def test_devices_that_are_alike_are_evaluated_once(monkeypatch):
     assert len(calls) == 1
 
 
-def test_the_library_is_loaded_only_for_a_selector():
+def test_the_library_is_loaded_only_for_a_selector_that_does_more_than_compare_strings():
     script = """
 import sys
 import gpufleet.explain.why.explain, gpufleet.explain.doctor.checkup
 from gpufleet.fleet.why.selectors import Selection
+assert Selection(("device.driver == 'a'",)).value_of("driver") == "a"
 assert "celpy" not in sys.modules
-assert Selection(("device.driver == 'a'",)).matches({"driver": "a"})
+assert Selection(("device.driver.size() == 1",)).matches({"driver": "a"})
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+_FIELDS = ["device.driver", f"{OWN}.type", f"{OWN}.?type.orValue('')", 'device.attributes["b"].?k.orValue("a")']
+_TESTS = [f"{field} {sign} {text}" for field in _FIELDS for sign in ("==", "!=") for text in ("'a'", '"gpu"', "''")]
+_TESTS += [f"'type' in {OWN}", '"k" in device.attributes["b"]']
+STRING_SELECTORS = st.recursive(
+    st.sampled_from(_TESTS),
+    lambda inner: st.builds(str.format, st.sampled_from(["{} && {}", "{} ||\n {}", "({})", "!({})"]), inner, inner),
+    max_leaves=5,
+)
+_TEXTS = st.sampled_from(["a", "gpu", "", object()])
+_ATTRIBUTES = _TEXTS | st.sampled_from([Attribute(string="gpu"), Attribute(string="")])
+FACTS = st.fixed_dictionaries(
+    {}, optional={"driver": _TEXTS, "attributes/a/type": _ATTRIBUTES, "attributes/b/k": _ATTRIBUTES}
+)
+
+
+@seeded(200)
+@given(STRING_SELECTORS, FACTS, st.booleans())
+def test_the_shortcut_for_strings_agrees_with_the_library(expression, facts, complete):
+    simple = string_selectors.parse(expression)
+    assert simple.can_judge(facts) and simple.strings == cel.strings_in(expression)
+    assert simple.evaluate(facts, complete) is cel.evaluate(expression, facts, complete=complete)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    ["", "{0} &&", "({0}", "{0})", "{0} {0}", "()", "!{0}", "|| {0}", "{0} + 'b'", "({0}) == ({0})", "{0} // x"],
+)
+def test_the_shortcut_leaves_anything_else_to_the_library(shape):
+    assert string_selectors.parse(shape.format("device.driver == 'a'")) is None
+
+
+def test_the_shortcut_leaves_a_fact_that_is_no_string_to_the_library():
+    assert Selection((f"{OWN}.index == '3'",)).matches(device(), complete=True) is None

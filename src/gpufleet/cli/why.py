@@ -1,10 +1,13 @@
 """`gpufleet why`."""
 
+import os
+import shutil
 import sys
+import textwrap
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -20,6 +23,10 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 MAX_LINE = 600
+MIN_WIDTH = 20
+# Arguments of `typer.style`.
+_Style = dict[str, Any]
+_BOLD, _DIM = {"bold": True}, {"dim": True}
 _HEADINGS = {
     "Fine": ("Nothing is wrong", "green"),
     "Waiting": ("Waiting", "yellow"),
@@ -94,32 +101,49 @@ def _hub_reader(url: str, token_file: Path | None, ca_file: Path | None) -> "Ask
 
 
 def print_answer(answer: "Answer", now: datetime) -> None:
-    from rich.console import Console, Group
-    from rich.text import Text
-    from rich.tree import Tree
-
-    # In a pipe nothing is wrapped, so that a line can be searched for.
-    console = Console(width=None if sys.stdout.isatty() else 10 * MAX_LINE)
     heading, colour = _HEADINGS[answer.verdict]
-    console.print(Text.assemble((f"{heading}: ", f"bold {colour}"), (_line(answer.summary), "bold")), end="\n\n")
-    branch = root = Tree("", hide_root=True, guide_style="dim")
-    for link in answer.chain:
-        style = f"bold {colour}" if link is answer.chain[-1] else "bold"
-        age = f"  ({_age(link.since, now)})" if link.since else ""
-        says = Text.assemble((_line(link.subject), style), f" {_line(link.says)}", (age, "dim"))
-        branch = branch.add(Group(says, *(Text(f"> {_line(text)}", "dim") for text in link.evidence)))
-    console.print(root)
+    _print_line([(f"{heading}: ", {"bold": True, "fg": colour}), (_line(answer.summary), _BOLD)])
+    print()
+    corner = "└── " if sys.stdout.encoding.lower().startswith("utf") else "`-- "
+    for depth, link in enumerate(answer.chain):
+        indent = " " * len(corner) * depth
+        subject = _line(link.subject), {"bold": True, "fg": colour if link is answer.chain[-1] else None}
+        since = f"  ({_age(link.since, now)})" if link.since else ""
+        guide = indent[len(corner) :] + corner if depth else ""
+        _print_line([subject, (f" {_line(link.says)}", {}), (since, _DIM)], guide)
+        for text in link.evidence:
+            _print_line([(f"> {_line(text)}", _DIM)], indent)
     rows = [("Since", f"{answer.since:%Y-%m-%d %H:%M:%S} UTC")] if answer.since and answer.blocker else []
     rows += [("Next", answer.next)] if answer.next else []
     rows += [("Also", text) for text in answer.also]
     if rows:
-        console.print()
+        print()
     for label, text in rows:
-        console.print(Text.assemble((f"{label + ':':<7}", "bold"), _line(text)))
+        _print_line([(f"{label + ':':<7}", _BOLD), (_line(text), {})])
     for fix in answer.fixes:
-        console.print()
         # As a comment and a whole line, so that both can be pasted into a shell.
-        console.print(Text(f"# {_line(fix.does)}", "dim"), Text(fix.command, "bold cyan"), sep="\n", soft_wrap=True)
+        print("", _styled(f"# {_line(fix.does)}", _DIM), _styled(fix.command, {"bold": True, "fg": "cyan"}), sep="\n")
+
+
+def _print_line(parts: list[tuple[str, _Style]], guide: str = "") -> None:
+    """Wraps the text beside `guide` on a terminal. In a pipe nothing is wrapped, so that a line can be searched for."""
+    whole = "".join(text for text, _ in parts)
+    width = max(shutil.get_terminal_size().columns - len(guide), MIN_WIDTH)
+    lines = textwrap.wrap(whole, width, break_on_hyphens=False) if sys.stdout.isatty() else [whole]
+    end = 0
+    for line in lines:
+        start = whole.index(line, end)
+        end, offset, pieces = start + len(line), 0, []
+        for text, style in parts:
+            pieces.append(_styled(text[max(start - offset, 0) : max(end - offset, 0)], style))
+            offset += len(text)
+        print(_styled(guide, _DIM), *pieces, sep="")
+        guide = " " * len(guide)
+
+
+def _styled(text: str, style: _Style) -> str:
+    plain = not sys.stdout.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return text if plain or not (text and style) else typer.style(text, **style)
 
 
 def _line(text: str) -> str:

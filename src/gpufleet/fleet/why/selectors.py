@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
+from gpufleet.fleet.why import string_selectors
 from gpufleet.kube.types.dra import Device, DeviceSelector
 
 Facts = Mapping[str, object]
@@ -40,9 +41,7 @@ class Selection:
         """Returns the strings that a matching device can have for a fact. Empty if it can also have others."""
         if self.matches({key: _ANY_OTHER}) is not False:
             return set()
-        from gpufleet.fleet.why import cel
-
-        strings = set().union(*map(cel.strings_in, self.expressions))
+        strings = set().union(*map(_strings_in, self.expressions))
         if len(strings) > MAX_STRINGS:
             return set()
         return {string for string in strings if self.matches({key: string}) is not False}
@@ -57,6 +56,8 @@ class Selection:
         return {}
 
     def _evaluate(self, expression: str, facts: Facts, complete: bool) -> bool | None:
+        if (simple := string_selectors.parse(expression)) and simple.can_judge(facts):
+            return simple.evaluate(facts, complete)
         from gpufleet.fleet.why import cel
 
         # Most devices differ only in facts that the expression does not name, such as a UUID, and so share one result.
@@ -66,6 +67,14 @@ class Selection:
         if self._results[key] is None and complete:
             return cel.evaluate(expression, facts, complete=True)
         return self._results[key]
+
+
+def _strings_in(expression: str) -> set[str]:
+    if simple := string_selectors.parse(expression):
+        return simple.strings
+    from gpufleet.fleet.why import cel
+
+    return cel.strings_in(expression)
 
 
 def facts_of(driver: str, device: Device) -> Facts:
