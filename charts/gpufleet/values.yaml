@@ -250,13 +250,39 @@ agent:
     requests: {cpu: 50m, memory: 192Mi}
     limits: {cpu: "2", memory: 1Gi}
 
+# The page of `gpufleet dashboard`, behind your own sign-in proxy. See docs/tasks/share-the-dashboard.md.
+dashboard:
+  enabled: false
+  # The address that people open, such as https://gpus.example.com/fleet. Required.
+  url: ""
+  # Shown in the page's header.
+  clusterName: ""
+  # The container that signs people in, and forwards to http://127.0.0.1:8471. Required. The Service has its first port.
+  proxy: {}
+  # For the proxy's volumeMounts.
+  volumes: []
+  # Where the page learns of idle GPUs. It needs monitoring.report.
+  prometheus:
+    url: ""
+    # A Secret whose key `token` holds a bearer token.
+    tokenSecret: ""
+    # A ConfigMap whose key ca.crt holds a private CA.
+    caConfigMap: ""
+    # Labels that choose this cluster in a store that has several.
+    match: {}
+  nodeSelector: {}
+  tolerations: []
+  resources:
+    requests: {cpu: 50m, memory: 192Mi}
+    limits: {cpu: "2", memory: 1Gi}
+
 # Needs the Prometheus Operator's CRDs, but for the dashboard. See docs/tasks/monitor.md.
 monitoring:
   # A PodMonitor for the node, operator, offload, agent and gate pods.
   podMonitor: false
   # A PrometheusRule.
   alerts: false
-  # A PrometheusRule with the recording rules that `gpufleet report` reads.
+  # A PrometheusRule with the recording rules that `gpufleet report` and `gpufleet dashboard` read.
   report: false
   # A ConfigMap that Grafana's sidecar loads.
   dashboard: false

@@ -7,7 +7,7 @@ import yaml
 from gpufleet import __version__
 from gpufleet.vendors.common.faults.catalogue import Catalogue
 from gpufleet_lab import programs
-from tests.support import CHART, eventually, kubectl, unique
+from tests.support import CHART, ROOT, eventually, kubectl, unique
 from tools import generate
 
 pytestmark = pytest.mark.cluster
@@ -16,6 +16,7 @@ EVERY_PART = (
     "--set=hub.enabled=true,agent.enabled=true,agent.config.hubUrl=https://hub,agent.config.clusterId=c",
     "--set=pool.registry=https://hub,offload.sites.slurm.config.InterlinkURL=https://site",
     "--set=offload.sites.slurm.namespaces={default}",
+    f"--values={ROOT}/examples/dashboard/values.yaml",
 )
 
 
@@ -56,7 +57,7 @@ def test_only_an_operator_that_may_disrupt_can_delete_machines(mode):
 def test_no_hold_evicts_one_of_our_own_pods():
     manifests = rendered(*EVERY_PART)
     pods = [each["spec"]["template"]["spec"] for each in manifests if each["kind"] in ("DaemonSet", "Deployment")]
-    assert len(pods) == 7
+    assert len(pods) == 8
     for pod in pods:
         assert {each.get("key") for each in pod["tolerations"]} & {None, "gpufleet.dev/held"}
 

@@ -1,8 +1,6 @@
 """The chart's alert rules and Grafana dashboard, against real promtool and the metrics of real processes."""
 
-import contextlib
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -18,12 +16,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gpufleet.api.nodehold import NodeHold
 from gpufleet.kube.client import Client
-from gpufleet_lab import programs
-from gpufleet_lab.programs import debian
 from tests.chart.test_chart import rendered
 from tests.explain.fleet import put
 from tests.node.rig import Rig
-from tests.prometheus import promtool
+from tests.prometheus import alertmanager, amtool, promtool
 from tests.support import ROOT, eventually, free_port
 
 pytestmark = pytest.mark.cluster
@@ -45,10 +41,6 @@ def rules(chart):
 def panel_queries(chart):
     panels = json.loads(chart["ConfigMap"]["data"]["gpufleet.json"])["panels"]
     return [target["expr"].replace("$__rate_interval", "5m") for panel in panels for target in panel["targets"]]
-
-
-def program(name):
-    return debian.packages("promtool", [], recent=["promtool", "prometheus-alertmanager"]) / "usr/bin" / name
 
 
 def test_each_alert_fires_when_it_should_and_has_a_heading_in_the_runbook(chart, tmp_path):
@@ -159,26 +151,10 @@ async def test_the_example_sends_approvals_and_replacements_to_chat_as_plain_tex
     async with TestServer(hook) as chat, aiohttp.ClientSession() as session:
         (tmp_path / "url").write_text(str(chat.make_url("/hook")))
         text = example.read_text().replace("/etc/alertmanager/secrets/gpu-chat", str(tmp_path))
-        (tmp_path / "config.yaml").write_text(text.replace("group_wait: 30s", "group_wait: 1s"))
-        subprocess.run([program("amtool"), "check-config", example], check=True)
-        address = f"127.0.0.1:{free_port()}"
-        flags = ["--config.file=config.yaml", "--storage.path=data", "--cluster.listen-address="]
-        flags += [f"--web.listen-address={address}", f"--web.external-url=http://{address}"]
-        # Debian's build reads its templates from /usr/share, so it gets a view in which that is the package's.
-        private = [programs.path("unshare"), "--mount", *(["--map-root-user"] if os.geteuid() else [])]
-        shell = ["sh", "-c", 'mount --bind "${0%/bin/*}/share" /usr/share && exec "$0" "$@"']
-        command = [*private, *shell, program("prometheus-alertmanager"), *flags]
-        with subprocess.Popen(command, cwd=tmp_path) as alertmanager:
-
-            async def post():
-                with contextlib.suppress(aiohttp.ClientConnectionError):
-                    return (await session.post(f"http://{address}/api/v2/alerts", json=alerts)).ok
-
-            try:
-                await eventually(post)
-                await eventually(lambda: len(messages) >= 3)
-            finally:
-                alertmanager.kill()
+        amtool("check-config", example)
+        with alertmanager(tmp_path, text.replace("group_wait: 30s", "group_wait: 1s")) as address:
+            assert (await session.post(f"http://{address}/api/v2/alerts", json=alerts)).ok
+            await eventually(lambda: len(messages) >= 3)
     sent = {attachment["title"]: attachment for message in messages for attachment in message["attachments"]}
     assert {title: attachment["text"].strip() for title, attachment in sent.items()} == {
         "GPUFleetNeedsApproval: 1": "The reboot for GPU 0000:18:00.0 of n1 waits for approval.  gpufleet approve r1",

@@ -43,7 +43,7 @@ def test_each_pod_of_the_chart_gets_the_least_scc_that_admits_it(transport):
     pods = pods_in(objects)
     assert {name.removeprefix("gpufleet-"): admitted_under(pod, objects) for name, pod in pods.items()} == {
         **{name: ["privileged"] for name in ("node", "mps", "gate" if transport == "lupine" else "thunder")},
-        **{name: ["nonroot-v2"] for name in ("operator", "hub", "agent", "offload-slurm")},
+        **{name: ["nonroot-v2"] for name in ("operator", "hub", "agent", "dashboard", "offload-slurm")},
     }
     assert [each for pod in pods.values() for each in scc.confined_host_mounts(pod)] == []
 

@@ -16,6 +16,6 @@ from gpufleet.explain.rollouts import stack_rollout
 def test_a_stack_s_counts_fill_its_waves_in_order(canary, counts, waves):
     spec = {"upgrade": {"canary": canary, "maxParallel": "35%"}}
     stack = msgspec.convert({"metadata": {}, "spec": spec, "status": {"nodes": 10, "rollout": counts}}, GPUStack)
-    rollout = stack_rollout(stack)
+    rollout = stack_rollout(stack, {})
     assert list(map(msgspec.structs.astuple, rollout.waves)) == waves
     assert rollout.done == 10 - sum(counts.values())

@@ -1,4 +1,5 @@
-# The recording rules that `gpufleet report` reads. They need the scrape configuration in docs/tasks/monitor.md.
+# The recording rules that `gpufleet report` and the dashboard read. They need the scrape configuration in
+# docs/tasks/monitor.md.
 groups:
   - name: gpufleet-report
     # Any interval works. A rule uses the results of those above it, so keep them in one group and in this order.
@@ -39,6 +40,17 @@ groups:
             )
           ) > 0
           and on (node, model) gpufleet_owned_gpus
+      # When each pod's GPU became idle. The rule carries its own last result on, so a gap in the samples starts it anew.
+      - record: gpufleet:gpu_idle_since:timestamp_seconds
+        expr: |
+          (
+            max by (node, uuid, namespace, pod) (gpufleet:gpu_idle_since:timestamp_seconds)
+            or max by (node, uuid, namespace, pod) (gpufleet_gpu_share) * 0 + time()
+          )
+          and on (node, uuid, namespace, pod) gpufleet_gpu_share
+          and on (node, uuid) gpufleet_gpu_activity{state="idle"}
+          unless on (node, uuid) last_over_time(gpufleet_gpu_activity{state!="idle"}[90s])
+          unless on (node, uuid) gpufleet_gpu_out_of_service{usable="false"}
       # Its samples say when the rules ran and the operator answered, even while the fleet has no GPU.
       - record: gpufleet:gpus:owned
         expr: max(gpufleet_fleet_gpus)

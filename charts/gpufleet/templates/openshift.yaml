@@ -13,6 +13,7 @@ These roles grant nothing on other clusters. They are always made, so that `helm
 {{- end }}
 {{- if (.Values.hub).enabled }}{{ $nonroot = append $nonroot "gpufleet-hub" }}{{ end }}
 {{- if (.Values.agent).enabled }}{{ $nonroot = append $nonroot "gpufleet-agent" }}{{ end }}
+{{- if (.Values.dashboard).enabled }}{{ $nonroot = append $nonroot "gpufleet-dashboard" }}{{ end }}
 {{- range $name, $_ := (.Values.offload).sites }}{{ $nonroot = append $nonroot (printf "gpufleet-offload-%s" $name) }}{{ end }}
 {{- range $scc, $accounts := dict "privileged" $privileged "nonroot-v2" $nonroot }}
 {{- if $accounts }}

@@ -20,6 +20,10 @@ commands = typer.Typer()
 
 LONGEST_DAYS = 400
 
+Match = Annotated[
+    list[str] | None, typer.Option(help="LABEL=VALUE, to choose one cluster in a store that has several.")
+]
+
 
 class ReportFormat(StrEnum):
     TABLE = "table"
@@ -43,9 +47,7 @@ def report(
     ] = "",
     token_file: Annotated[Path | None, typer.Option(help="A file with a bearer token for that URL.")] = None,
     ca_file: Annotated[Path | None, typer.Option(help="The CA of that URL. Default: the system's.")] = None,
-    match: Annotated[
-        list[str] | None, typer.Option(help="LABEL=VALUE, to choose one cluster in a store that has several.")
-    ] = None,
+    match: Match = None,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
@@ -54,15 +56,12 @@ def report(
 
     from gpufleet.explain.report.hours import Grouping
     from gpufleet.explain.report.page import page
-    from gpufleet.explain.report.prometheus import Source
+    from gpufleet.explain.report.prometheus import Source, parse_match
     from gpufleet.explain.report.result import read_report
 
     if (seconds := parse_duration(since, "--since")) > LONGEST_DAYS * 86400:
         raise InputError(f"--since can be at most {LONGEST_DAYS}d")
-    if bad := [pair for pair in match or () if "=" not in pair]:
-        raise InputError(f"--match takes LABEL=VALUE, not {bad[0]!r}")
-    labels = dict(pair.split("=", 1) for pair in match or ())
-    source = Source(prometheus.strip(), token_file, ca_file, labels, kubeconfig, context)
+    source = Source(prometheus.strip(), token_file, ca_file, parse_match(match or ()), kubeconfig, context)
     found = asyncio.run(read_report(source, Grouping.parse(by), seconds, datetime.now(UTC)))
     if output in (ReportFormat.CSV, ReportFormat.HTML):
         sys.stdout.buffer.write((found.csv() if output is ReportFormat.CSV else page(found)).encode())

@@ -76,7 +76,7 @@ class LiveFleet:
         # These use the wall clock, which also runs while this machine sleeps.
         self._answered_at, self._confirmed_at = clock.time(), clock.now()
 
-        self._gpu_nodes, self._nodes = self.watch(GPUNode, share_gpu_node), self.watch(Node, share_node)
+        self.gpu_nodes, self.nodes = self.watch(GPUNode, share_gpu_node), self.watch(Node, share_node)
         self._agents = self.watch(Pod, labels=NODE_PODS_SELECTOR)
         self._claims, self._leases, self.holds = self.watch(ResourceClaim), self.watch(GPULease), self.watch(NodeHold)
         self.policies = self.watch(FleetPolicy)
@@ -87,11 +87,11 @@ class LiveFleet:
         self._pods = self.watch(SlimPod, shrink_pod, fields=BOUND_PODS)
         self._vendor_slices = self.watch(VendorSlice, share_slice, fields=OTHER_SLICES)
         self._vendor_seen = asyncio.Event()
-        self._gpu_nodes.subscribe(self._look_for_vendor)
+        self.gpu_nodes.subscribe(self._look_for_vendor)
 
         self._changed = changed = ChangedNodes()
-        changed.follow(self._gpu_nodes, lambda gpu_node: [gpu_node.name])
-        changed.follow(self._nodes, lambda node: [node.name])
+        changed.follow(self.gpu_nodes, lambda gpu_node: [gpu_node.name])
+        changed.follow(self.nodes, lambda node: [node.name])
         self._agents_on = changed.index(self._agents, lambda pod: [pod.spec.node_name])
         self._holds_on = changed.index(self.holds, lambda hold: [hold.spec.node])
         self._claims_on = changed.index(self._claims, nodes_of_claim)
@@ -127,11 +127,11 @@ class LiveFleet:
             raise failures.exceptions[0] from None
 
     def model_of(self, name: str) -> NodeModel:
-        needed: list[Informer[Any]] = [self._nodes, self._agents, self._claims, self._leases]
+        needed: list[Informer[Any]] = [self.nodes, self._agents, self._claims, self._leases]
         return NodeModel(
             name,
-            self._nodes.get(name),
-            self._gpu_nodes.get(name),
+            self.nodes.get(name),
+            self.gpu_nodes.get(name),
             self._holds_on[name],
             self._slices_on[name],
             self._claims_on[name],
@@ -157,7 +157,7 @@ class LiveFleet:
         failing = self._failing()
         self.outdated_since = self._confirmed_at if self._is_behind(failing) else None
         sources, remote_gaps = self._remote
-        if self._gpu_nodes.synced.is_set():
+        if self.gpu_nodes.synced.is_set():
             own = own_sources(self._by_allocator.items(), self.outdated_since or self._clock.now())
             leases = self._leases.all() if self._leases.synced.is_set() else None
             sources = [*own, *other_hosts(own, self._serving, self._pool_slices.all(), leases), *sources]
@@ -179,7 +179,7 @@ class LiveFleet:
             if old := self.statuses.pop(name, None):
                 self._count(old.allocator, -old.account)
                 self._serving.discard(name)
-            if self._gpu_nodes.get(name):
+            if self.gpu_nodes.get(name):
                 model = self.model_of(name)
                 if model.gpus and model.node and not (model.node.ready or model.outage):
                     self._going_down.add(name)
@@ -209,7 +209,7 @@ class LiveFleet:
         await self._remote_read.wait()
         while not all(watch.synced.is_set() or watch.error or self._is_deferred(watch) for watch in self._informers):
             await asyncio.sleep(0.05)
-        if not self._gpu_nodes.synced.is_set() and (gap := _gap(self._gpu_nodes)) and gap.cause is not Cause.FORBIDDEN:
+        if not self.gpu_nodes.synced.is_set() and (gap := _gap(self.gpu_nodes)) and gap.cause is not Cause.FORBIDDEN:
             raise inventory_error(gap)
 
     async def _poll_remote(self) -> None:
@@ -256,7 +256,7 @@ class LiveFleet:
 
     def _is_behind(self, failing: list[Gap]) -> bool:
         """Returns whether the figures have stopped following the cluster."""
-        lost_inventory = self._gpu_nodes.synced.is_set() and self._gpu_nodes.error is not None
+        lost_inventory = self.gpu_nodes.synced.is_set() and self.gpu_nodes.error is not None
         return lost_inventory or any(gap.cause is Cause.DOWN for gap in failing)
 
 

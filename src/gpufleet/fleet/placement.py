@@ -96,7 +96,11 @@ class TenantCache:
 
     def tenants(self) -> Iterator[Tenant]:
         yield from (pod.tenant for pod in self._pods.all())
-        yield from clients_of(self._leases.all(), lambda key: pod.tenant if (pod := self._pods.get(key)) else None)
+        yield from clients_of(self._leases.all(), self.tenant)
+
+    def tenant(self, key: str) -> Tenant | None:
+        """Finds a pod by namespace/name."""
+        return pod.tenant if (pod := self._pods.get(key)) else None
 
     def _shrink(self, pod: _CachedPod) -> None:
         whole, pod.tenant = pod.metadata, tenant_of(pod, self.gpu_resources)

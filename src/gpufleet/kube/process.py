@@ -13,14 +13,14 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from gpufleet import __version__
-from gpufleet.api.errors import FleetError, InputError
+from gpufleet.api.errors import FleetError
 from gpufleet.api.meta import Object
 from gpufleet.kube.client import Client, T
 from gpufleet.kube.events import record_event
 from gpufleet.kube.informer import Feed, Informer
 from gpufleet.kube.telemetry import configure_logs, configure_traces
 from gpufleet.support.clock import SYSTEM_CLOCK, Clock
-from gpufleet.support.listener import bind, listening
+from gpufleet.support.listener import bind, listening, parse_address
 
 _log = structlog.get_logger()
 
@@ -165,12 +165,9 @@ async def _serve_probes(process: Process, listen: str) -> None:
             await refresh()
         return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
-    host, colon, port = listen.rpartition(":")
-    if not (colon and port.isdecimal() and int(port) < 65536):
-        raise InputError(f"--listen must be HOST:PORT or :PORT, not {listen!r}")
     app = web.Application()
     app.router.add_get("/healthz", probe(process.dead_watches))
     app.router.add_get("/readyz", probe(lambda: [*process.dead_watches(), *process.readiness()]))
     app.router.add_get("/metrics", metrics)
-    async with listening(app, bind(host.strip("[]"), int(port))):
+    async with listening(app, bind(*parse_address(listen, "--listen"))):
         await asyncio.Future()

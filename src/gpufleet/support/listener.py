@@ -14,7 +14,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from gpufleet.api.errors import FleetError
+from gpufleet.api.errors import FleetError, InputError
 
 MAX_CONNECTIONS = 512
 # For the TLS handshake and the first request's headers together.
@@ -26,6 +26,13 @@ IDLE_SECONDS = 75
 _BACKLOG = 1024
 
 _log = structlog.get_logger()
+
+
+def parse_address(text: str, flag: str) -> tuple[str, int]:
+    host, colon, port = text.rpartition(":")
+    if not (colon and port.isdecimal() and int(port) < 65536):
+        raise InputError(f"{flag} must be HOST:PORT or :PORT, not {text!r}")
+    return host.strip("[]"), int(port)
 
 
 def bind(host: str, port: int) -> list[socket.socket]:

@@ -21,6 +21,7 @@ VERSIONS = {
     "kubernetes-node": "1.34.3",
     "kubernetes-server": "1.34.3",
     "libstdcxx": "15.2.0",
+    "oauth2-proxy": "7.15.1",
     "postgresql": "17.9",
     "runc": "1.4.1",
 }

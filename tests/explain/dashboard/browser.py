@@ -1,11 +1,14 @@
 """Debian's Chromium, with a font, and with no traffic of its own."""
 
 import os
+import re
 from contextlib import asynccontextmanager
 
-from playwright.async_api import async_playwright
+from playwright.async_api import async_playwright, expect
 
 from gpufleet_lab.programs import debian
+
+expect.set_options(timeout=60_000)
 
 OFFLINE = (
     "--disable-background-networking",
@@ -32,3 +35,19 @@ async def chromium(directory):
             yield browser
         finally:
             await browser.close()
+
+
+@asynccontextmanager
+async def opened(browser, link, **options):
+    """Fails on an error in the page, on anything that its policy refuses, and on a request to anywhere else."""
+    context, problems = await browser.new_context(**options), []
+    page = await context.new_page()
+    await page.clock.install()
+    page.on("pageerror", problems.append)
+    page.on("console", lambda line: "Content Security Policy" in line.text and problems.append(line.text))
+    root = re.split("[?#]", link)[0]
+    page.on("request", lambda request: request.url.startswith(root) or problems.append(request.url))
+    async with context:
+        await page.goto(link)
+        yield page
+    assert problems == []

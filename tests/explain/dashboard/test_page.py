@@ -6,7 +6,8 @@ import re
 import shlex
 import signal
 import sys
-from contextlib import asynccontextmanager
+import time
+from contextlib import ExitStack, asynccontextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,21 +21,28 @@ from playwright.async_api import expect
 
 from gpufleet.api.checks import GPUCheckRun, GPUCheckRunSpec
 from gpufleet.api.fleetpolicy import FleetPolicy
-from gpufleet.api.gpunode import GPUNode
+from gpufleet.api.gpunode import GPUNode, Subject
 from gpufleet.api.history import GPUHistory
 from gpufleet.api.meta import Metadata
 from gpufleet.api.nodehold import NodeHold
 from gpufleet.api.repair import GPURepair
 from gpufleet.api.sharing import partition_device
 from gpufleet.explain import live
+from gpufleet.explain.dashboard import board as board_module
+from gpufleet.explain.dashboard import server as server_module
 from gpufleet.explain.dashboard.board import Board
+from gpufleet.explain.dashboard.idle import read_idle
+from gpufleet.explain.dashboard.proxy import Proxy
 from gpufleet.explain.dashboard.server import application, serving
+from gpufleet.explain.report.prometheus import Source, connect
+from gpufleet.explain.why.explain import explain
 from gpufleet.kube.client import Client
 from gpufleet.kube.types.core import Node
 from gpufleet.kube.types.pod import Pod
-from tests.explain.dashboard.browser import chromium
+from tests.chart.test_chart import rendered
+from tests.explain.dashboard.browser import chromium, opened
 from tests.explain.dashboard.large import LargeFleet
-from tests.explain.dashboard.scene import add_repair, set_scene
+from tests.explain.dashboard.scene import EXAMPLE_VALUES, OUTDATED, add_job_pod, add_repair, record_idle_gpus, set_scene
 from tests.explain.fleet import (
     XID_79,
     add_claim,
@@ -43,17 +51,18 @@ from tests.explain.fleet import (
     add_node,
     add_plugin_node,
     ago,
+    incident,
     inventory,
     pci,
     put,
     set_status,
 )
 from tests.kube.support import relayed
+from tests.prometheus import prometheus
 from tests.support import eventually, free_port, kubectl
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 shared = pytest_asyncio.fixture(scope="module", loop_scope="module")
-expect.set_options(timeout=60_000)
 
 MARKUP = '<img src="x" onerror="document.title=1"><b id="planted">'
 CONTEXT = "prod eu; echo '$HOME' <b>"
@@ -93,21 +102,6 @@ def link(dashboard):
 async def browser(tmp_path_factory):
     async with chromium(tmp_path_factory.mktemp("chromium")) as browser:
         yield browser
-
-
-@asynccontextmanager
-async def opened(browser, link, **options):
-    """Fails on an error in the page, on anything that its policy refuses, and on a request to anywhere else."""
-    context, problems = await browser.new_context(**options), []
-    page = await context.new_page()
-    await page.clock.install()
-    page.on("pageerror", problems.append)
-    page.on("console", lambda line: "Content Security Policy" in line.text and problems.append(line.text))
-    page.on("request", lambda request: request.url.startswith(link.partition("#")[0]) or problems.append(request.url))
-    async with context:
-        await page.goto(link)
-        yield page
-    assert problems == []
 
 
 @asynccontextmanager
@@ -212,7 +206,10 @@ async def test_gaps_are_marked_and_so_is_a_server_that_has_gone(browser, stock_c
     kubectl(plane.kubeconfig, "create", "clusterrole", "few", "--verb=list,watch", "--resource=gpunodes,nodes,pods")
     kubectl(plane.kubeconfig, "create", "clusterrolebinding", "few", "--clusterrole=few", "--user=few")
     page = await browser.new_page()
-    async with Client("tests", plane.kubeconfig_for("few", "few")) as client, serving(client, None, 0) as link:
+    async with (
+        Client("tests", plane.kubeconfig_for("few", "few")) as client,
+        serving(client, Board(client, None), 0) as link,
+    ):
         await page.goto(link)
         await expect(page.locator("#gaps")).to_contain_text("resourceclaims.resource.k8s.io is forbidden")
         await expect(page.locator("#repairs")).to_contain_text("Cannot be read")
@@ -224,7 +221,7 @@ async def test_gaps_are_marked_and_so_is_a_server_that_has_gone(browser, stock_c
 async def test_five_thousand_nodes_are_tiles_until_a_filter_narrows_them(browser):
     board = Board(cluster := LargeFleet(5000), None)
     async with (
-        board.live.running(),
+        board.running(),
         TestServer(application(None, board, "key")) as server,
         opened(browser, f"{server.make_url('/')}#key") as page,
     ):
@@ -272,10 +269,10 @@ async def test_a_restarted_server_dims_the_page_until_its_new_link_is_opened(bro
     async with await browser.new_context() as context:
         await context.clock.install()
         page = await context.new_page()
-        async with serving(admin, None, port) as link:
+        async with serving(admin, Board(admin, None), port) as link:
             await page.goto(link)
             await expect_dimmed(page, "Live")
-        async with serving(admin, None, port) as link:
+        async with serving(admin, Board(admin, None), port) as link:
             await expect_dimmed(page, "Locked")
             await page.clock.fast_forward("03:00:00")
             await expect(page.locator("#gaps")).to_contain_text("What you see is 3 h old")
@@ -290,7 +287,7 @@ async def test_a_silent_api_server_dims_the_page_until_the_watches_have_caught_u
         extra_nodes(admin, "quiet"),
         relayed(stock_control_plane, tmp_path) as relay,
         Client("tests", relay.kubeconfig) as client,
-        serving(client, None, 0) as link,
+        serving(client, Board(client, None), 0) as link,
         opened(browser, link) as page,
     ):
         await expect_dimmed(page, "Live")
@@ -504,3 +501,113 @@ async def test_a_card_that_keeps_failing_has_a_panel_until_it_is_taken_out(brows
         await expect(page.locator("#failing .entry")).to_contain_text(f"Serial number {MARKUP}")
         await admin.patch(await admin.get(GPUHistory, "card"), {"spec": {"removed": True}})
         await expect(page.locator("#failing")).to_be_hidden()
+
+
+async def test_degraded_parts_jobs_in_the_way_and_windows_come_and_go(browser, link, admin):
+    async with extra_nodes(admin, "r1", "r2"), opened(browser, link) as page:
+        await expect(page.locator("#idle")).to_contain_text("Start gpufleet dashboard with --prometheus URL")
+        await expect(page.locator("#windows")).to_contain_text("None is set")
+        await expect(page.locator("#degraded")).to_contain_text("No GPU, link or server is degraded")
+
+        slow = incident(1, "width", "inspect", degraded=True, message=MARKUP)
+        power = incident(9, "power", "none", subject=Subject.NODE, part="PSU2")
+        await set_status(admin, GPUNode, "r1", {"incidents": [slow, power, incident(2, "13", "none", logged=True)]})
+        pods = [await add_job_pod(admin, "waits", "r1"), await add_job_pod(admin, "stays", "r2")]
+        await admin.patch(await admin.get(Node, "r1"), OUTDATED)
+        blocker = {"kind": "Pod", "name": pods[1].key, "reason": "DoNotDisrupt", "message": MARKUP}
+        spec = {"node": "r2", "owner": "stack/nvidia", "scope": "GPUs", "priority": "Rollout"}
+        await put(admin, NodeHold, "r2", {"phase": "Draining", "blockers": [blocker]}, spec=spec)
+        windows = [{"schedule": "@yearly", "durationSeconds": 1}, {"schedule": "@hourly", "durationSeconds": 7200}]
+        policy = await admin.patch(await admin.get(FleetPolicy, "default"), {"spec": {"windows": windows}})
+
+        await expect(page.locator("#degraded small")).to_have_text([f"GPU {pci(1)}", "PSU2 of the node"])
+        await expect(page.locator("#jobs b")).to_have_text(["stays", "waits"])
+        await expect(page.locator("#jobs .badge")).to_have_text(["Blocks", "Wave 1"])
+        await expect(page.locator("#windows .badge")).to_have_text(["Open", "Closed"])
+        await expect(page.locator("#windows .when").first).to_have_text(re.compile(r"closes in \d+ (s|min)"))
+        for panel in ("#degraded", "#jobs"):
+            await expect(page.locator(panel)).to_contain_text(MARKUP)
+
+        await report(admin, "r1")
+        await admin.patch(policy, {"spec": {"windows": None}})
+        for each in (*pods, await admin.get(NodeHold, "r2")):
+            await admin.delete(each)
+        await expect(page.locator("#jobs")).to_contain_text("No rollout is about to interrupt a job")
+        await expect(page.locator("#degraded .entry, #windows .entry")).to_have_count(0)
+
+
+async def test_idle_gpus_come_from_prometheus_and_are_unknown_without_it(browser, admin, tmp_path, monkeypatch):
+    monkeypatch.setattr(board_module, "PROMETHEUS_SECONDS", 0.2)
+    listed = [("train-0", "n1", 2, 600), ("train-0", "n1", 3, 200), (MARKUP, "n1", 4, 20)]
+    record_idle_gpus(tmp_path, 3, *listed, ("brief", "n1", 5, 2), ("ended", "n1", 0, 60), ("far", "other", 0, 60))
+    with ExitStack() as running:
+        url = running.enter_context(prometheus(tmp_path))
+        async with (
+            connect(Source(url)) as metrics,
+            serving(admin, Board(admin, None, prometheus=metrics), 0) as link,
+            opened(browser, link) as page,
+        ):
+            await expect(page.locator("#idle b")).to_have_text(["train-0", MARKUP])
+            await expect(page.locator("#idle .entry").first).to_contain_text("2 GPUs on n13 h")
+            await expect(page.locator("#idle .note")).to_have_text("The use of 3 GPUs is unknown.")
+            await page.locator("#search").fill("idle")
+            await expect(page.locator("#map .found")).to_have_count(3)
+            found, note = await read_idle(metrics, {}, time.time() + 3600)
+            assert found is None and "no recent samples" in note and "monitoring.report=true" in note
+
+            running.close()
+            await expect(page.locator("#idle p")).to_have_text(re.compile(f"Cannot query Prometheus at {url}"))
+            await expect(page.locator("#idle .entry")).to_have_count(0)
+
+
+async def test_behind_a_proxy_the_chart_s_rights_are_enough_and_viewers_share_the_work(
+    browser, stock_control_plane, admin, monkeypatch
+):
+    plane, port, asked = stock_control_plane, free_port(), []
+    own = [each for each in rendered(f"--values={EXAMPLE_VALUES}") if each["metadata"]["name"] == "gpufleet-dashboard"]
+    kubectl(plane.kubeconfig, "apply", "-f-", input=yaml.safe_dump_all(each for each in own if "Role" in each["kind"]))
+    monkeypatch.setattr(server_module, "PROXIED_STREAM_SECONDS", 0.5)
+    monkeypatch.setattr(server_module, "explain", lambda *args, **more: asked.append(args) or explain(*args, **more))
+    kubeconfig = plane.kubeconfig_for("page", "system:serviceaccount:kube-system:gpufleet-dashboard")
+    origin = f"http://127.0.0.1:{port}"
+    async with (
+        Client("tests", kubeconfig) as client,
+        serving(client, Board(client, None), port, Proxy.parse("https://gpus.example/fleet")),
+        aiohttp.ClientSession(origin, headers={"Host": "gpus.example"}) as session,
+    ):
+
+        async def why(subject):
+            return await (await session.get("/fleet/api/why", params={"subject": subject})).json()
+
+        await add_gpu_pod(admin, "homeless", "", 64, "Pending")
+        made = GPUCheckRun(metadata=Metadata("asked"), spec=GPUCheckRunSpec("burn", "n1"))
+        run = await admin.create(GPUCheckRun, made.manifest())
+        subjects = ["node/n1", "gpu/n1/1", "hold/upgrade-n2", "check/n1", "pod/default/homeless"]
+        answers = await asyncio.gather(*map(why, subjects * 10))
+        assert [answer.get("gaps", answer) for answer in answers] == [[]] * 50
+        assert len(asked) < 25
+        assert "there is no job" in (await why("job/none"))["error"]
+        for each in (run, await admin.get(Pod, "homeless", "default")):
+            await admin.delete(each)
+
+        for path, headers, status in [
+            ("/api/why", {}, 200),
+            ("/fleet/api/why", {"Host": "GPUs.example:443", "Origin": "https://gpus.example"}, 200),
+            ("/fleet/", {"Sec-Fetch-Site": "cross-site"}, 200),
+            ("/fleet/", {"Host": "rebound.example"}, 421),
+            ("/fleet/api/frames", {"Origin": "https://other.example"}, 403),
+            ("/api/why", {"Sec-Fetch-Site": "same-site"}, 403),
+        ]:
+            async with session.get(path, headers=headers) as response:
+                assert response.status == status, (path, headers)
+
+        async with opened(browser, f"{origin}/fleet?q=n1") as page:
+            await expect(page.locator("#connection")).to_have_text("Live")
+            await page.get_by_label("GPU 1 of n1").click()
+            assert page.url == f"{origin}/fleet/?q=n1&why=gpu/n1/{pci(1)}"
+            # The server ends each stream, so that the proxy is asked again.
+            async with page.expect_request(re.compile("/api/frames")) as renewed:
+                pass
+            assert "authorization" not in (await renewed.value).headers
+            await page.route(re.compile("/api/frames"), lambda route: route.fulfill(status=401))
+            await expect(page.locator("#gaps")).to_contain_text("Reload the page to sign in again")

@@ -8,10 +8,14 @@ from datetime import UTC, datetime
 
 import grpc
 import pytest
+import requests
 import yaml
 
 from gpufleet.api.names import DRIVER
 from gpufleet.api.nodehold import NodeHold
+from gpufleet.api.recoveryplan import GPURecoveryPlan
+from gpufleet.api.repair import GPURepair
+from gpufleet.explain.dashboard.idle import IDLE_SINCE
 from gpufleet.explain.report.hours import Grouping
 from gpufleet.explain.report.prometheus import Source, connect
 from gpufleet.explain.report.result import read_report
@@ -22,7 +26,7 @@ from gpufleet_lab.lab import LabOptions
 from gpufleet_lab.release import NAMESPACE
 from tests.explain.fleet import put
 from tests.operator.repair.test_on_real_nodes import Rig
-from tests.prometheus import REPORT_RULES, prometheus
+from tests.prometheus import REPORT_RULES, alertmanager, prometheus
 from tests.support import CHART, eventually, gpufleet, kubectl, running_lab
 
 pytestmark = pytest.mark.thorough
@@ -39,7 +43,14 @@ def lab():
 
 
 @pytest.fixture(scope="module")
-def url(lab, tmp_path_factory):
+def alerts_address(tmp_path_factory):
+    config = {"route": {"receiver": "nobody"}, "receivers": [{"name": "nobody"}]}
+    with alertmanager(tmp_path_factory.mktemp("alertmanager"), yaml.safe_dump(config)) as address:
+        yield address
+
+
+@pytest.fixture(scope="module")
+def url(lab, alerts_address, tmp_path_factory):
     directory, interval = tmp_path_factory.mktemp("prometheus"), f"{SCRAPE_SECONDS}s"
     (directory / "report.yaml").write_text(REPORT_RULES.read_text().replace("interval: 1m", "interval: 1s"))
     pods = json.loads(kubectl(lab.kubeconfig, "get", "pods", "-n", NAMESPACE, "-o=json").stdout)["items"]
@@ -63,13 +74,14 @@ def url(lab, tmp_path_factory):
     config = {
         "global": {"scrape_interval": interval, "evaluation_interval": interval},
         "rule_files": ["report.yaml", str(CHART / "monitoring/alerts.yaml")],
+        "alerting": {"alertmanagers": [{"static_configs": [{"targets": [alerts_address]}]}]},
         "scrape_configs": [{"job_name": "gpufleet", "honor_labels": True, "static_configs": targets, **tls}],
     }
     with prometheus(directory, config) as url:
         yield url
 
 
-async def test_the_report_s_hours_match_the_script(lab, url):
+async def test_the_report_s_hours_match_the_script_and_its_fault_reaches_alertmanager(lab, url, alerts_address):
     async with Client("tests", lab.kubeconfig) as client, connect(Source(url)) as server:
         rig, timeline = Rig(lab, client), []
 
@@ -84,11 +96,17 @@ async def test_the_report_s_hours_match_the_script(lab, url):
 
         await eventually(lambda: server.query('gpufleet:node_gpus:state{state="free"} == 4', time.time()))
         await phase()
-        await rig.run_pod(0)
+        pod = await rig.run_pod(0)
         await phase(idle=1)
+        [idle] = await server.query(IDLE_SINCE, time.time())
+        assert (idle.labels["node"], idle.labels["namespace"], idle.labels["pod"]) == ("n1", "default", pod.name)
+        assert idle.value == pytest.approx(timeline[-1][0], abs=2 * SCRAPE_SECONDS)
         with rig.machine.editing() as hardware:
             hardware.cards[0].busy_percent = 90
         await phase(busy=1)
+        assert await server.query(IDLE_SINCE, time.time()) == []
+        # Nobody approves the repair, so the GPU stays fenced.
+        await put(client, GPURecoveryPlan, "default", spec={"ladder": [{"action": "reset"}, {"action": "reboot"}]})
         rig.machine.fault(1, "xid")
         await phase(busy=1, faults=1)
         spec = {"node": "n1", "owner": "test", "scope": "Devices", "devices": rig.addresses[2:3]}
@@ -118,6 +136,15 @@ async def test_the_report_s_hours_match_the_script(lab, url):
         queries += [target["expr"].replace("$__rate_interval", "1m") for panel in panels for target in panel["targets"]]
         answers = [await server.query(query, end) for query in queries]
         assert any(answers)
+
+        # The rule waits for a minute.
+        [alert] = await eventually(
+            lambda: requests.get(f"http://{alerts_address}/api/v2/alerts", timeout=5).json(), 120
+        )
+        [repair] = await client.list(GPURepair)
+        expected = {"alertname": "GPUFleetNeedsApproval", "node": "n1", "pci": rig.addresses[1]}
+        assert expected.items() <= alert["labels"].items()
+        assert alert["annotations"]["command"] == f"gpufleet approve {repair.name}"
 
 
 async def test_a_real_kubelet_lists_a_pod_s_devices_in_the_fields_that_the_node_reads(lab):

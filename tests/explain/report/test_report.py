@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 from gpufleet.api.errors import FleetError, InputError
 from gpufleet.cli.main import app
+from gpufleet.explain.dashboard.idle import IDLE_SINCE
 from gpufleet.explain.report.hours import Grouping
 from gpufleet.explain.report.page import page
 from gpufleet.explain.report.prometheus import Source
@@ -216,5 +217,29 @@ def test_the_recording_rules_give_each_part_of_a_gpu_one_state(tmp_path):
         for query, found in expected.items()
     ]
     test = {"rule_files": [str(REPORT_RULES)], "tests": [{"input_series": series, "promql_expr_test": checks}]}
+    (tmp_path / "test.yaml").write_text(yaml.safe_dump(test))
+    promtool(tmp_path, "test", "rules", "test.yaml")
+
+
+def test_a_gpu_is_idle_since_the_last_sample_that_was_busy_unknown_or_missing(tmp_path):
+    # One sample a minute. The query is at minute 20.
+    histories = {
+        "always": {"idle": "1x20"},
+        "was-busy": {"idle": "1x4 stale _x4 1x10", "busy": "_x5 1x4 stale"},
+        "was-unread": {"idle": "1x4 stale _x9 1x5"},
+        "busy-now": {"idle": "1x18 stale", "busy": "_x19 1 1"},
+        "passed-on": {"idle": "1x20"},
+    }
+    pods = {uuid: {"a": "1x20"} for uuid in histories} | {"passed-on": {"a": "1x16 stale", "b": "_x17 1x3"}}
+    series = [
+        {"series": f'gpufleet_gpu_{metric}{{node="n",uuid="{uuid}",{label}="{value}"}}', "values": values}
+        for metric, label, by_gpu in (("activity", "state", histories), ("share", "pod", pods))
+        for uuid, by_value in by_gpu.items()
+        for value, values in by_value.items()
+    ]
+    minutes = {("always", "a"): 0, ("was-busy", "a"): 11, ("was-unread", "a"): 15, ("passed-on", "b"): 17}
+    expected = [{"labels": f'{{uuid="{uuid}",pod="{pod}"}}', "value": n} for (uuid, pod), n in minutes.items()]
+    check = {"expr": f"sum by (uuid, pod) ({IDLE_SINCE}) / 60", "eval_time": "20m", "exp_samples": expected}
+    test = {"rule_files": [str(REPORT_RULES)], "tests": [{"input_series": series, "promql_expr_test": [check]}]}
     (tmp_path / "test.yaml").write_text(yaml.safe_dump(test))
     promtool(tmp_path, "test", "rules", "test.yaml")

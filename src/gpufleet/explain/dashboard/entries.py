@@ -1,16 +1,19 @@
-"""Turns repairs, checks, histories, holds and pending pods into the rows of the dashboard's panels. No I/O."""
+"""Turns repairs, checks, histories, incidents, holds and pending pods into the rows of the page's lists. No I/O."""
 
 from datetime import datetime
 
 import msgspec
 
 from gpufleet.api.checks import GPUCheckRun, RunPhase
+from gpufleet.api.gpunode import GPUNode, Subject
+from gpufleet.api.health import Action
 from gpufleet.api.history import GPUHistory
 from gpufleet.api.meta import is_true
 from gpufleet.api.nodehold import HoldPhase, NodeHold, Scope
 from gpufleet.api.pool import POOL_DRIVER
 from gpufleet.api.repair import GPURepair
 from gpufleet.explain.check_runs import OUTCOME_SHOWN, check_status
+from gpufleet.fleet.why.finding import counted
 from gpufleet.kube.types.pod import Pod, PodSpec, PodStatus
 from gpufleet.vendors.registry import is_gpu_resource
 
@@ -36,6 +39,8 @@ class Entry(msgspec.Struct, kw_only=True, omit_defaults=True):
     gpus: tuple[str, ...] = ()
     # Shown beside the message.
     note: str = ""
+    # A lower number is higher in the list, whatever the age.
+    order: int = 0
 
     def expired(self, now: datetime) -> bool:
         return self.ended and (self.since is None or now - self.since > OUTCOME_SHOWN)
@@ -97,6 +102,30 @@ def failing_entry(history: GPUHistory) -> Entry | None:
         gpus=() if spec.of_node else (spec.pci,),
         note=spec.serial and f"Serial number {spec.serial}",
     )
+
+
+def degraded_entries(gpu_node: GPUNode) -> list[Entry]:
+    """Returns a row for each degraded incident, and for each bad reading that is only reported, such as lost power."""
+    entries = []
+    for incident in gpu_node.status.incidents:
+        if incident.degraded or (incident.action is Action.NONE and not incident.logged):
+            gpus = tuple(gpu.pci for gpu in gpu_node.status.gpus if gpu.suffers(incident))
+            of_gpu = incident.subject is Subject.GPU and gpus == (incident.pci,)
+            entry = Entry(
+                panel="degraded",
+                name="/".join((gpu_node.name, *incident.key)),
+                subject=f"gpu/{gpu_node.name}/{incident.pci}" if of_gpu else f"node/{gpu_node.name}",
+                title=gpu_node.name,
+                detail=incident.where,
+                phase="Degraded",
+                message=f"{incident.title}: {incident.message}",
+                since=incident.began or incident.first_seen,
+                node=gpu_node.name,
+                gpus=gpus,
+                note=f"No new work goes to {counted(len(gpus), 'GPU')}." if gpus and incident.action.fences else "",
+            )
+            entries.append(entry)
+    return entries
 
 
 def hold_entry(hold: NodeHold) -> Entry:

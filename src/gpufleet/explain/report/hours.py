@@ -29,7 +29,7 @@ NO_POD, NO_LABEL, NO_MODEL = "(no pod)", "(no label)", "(unknown model)"
 _STEP_SECONDS = (300, 900, 3600, 6 * 3600, 86400, 7 * 86400, 30 * 86400)
 _MOST_STEPS = 48
 _QUERIES_AT_ONCE = 4
-_RULES_ADVICE = (
+RULES_ADVICE = (
     "Install them with the chart's values monitoring.report=true and monitoring.podMonitor=true, and check that "
     "Prometheus scrapes gpufleet's operator. See docs/tasks/report-gpu-hours.md."
 )
@@ -242,7 +242,7 @@ async def _sample_times(prometheus: Prometheus, start: int, end: int) -> list[fl
     times = [time for series in found for time, _ in series.samples]
     if len(times) < 2:
         raise FleetError(
-            f"{prometheus.name} has no samples of gpufleet's recording rules in this period. {_RULES_ADVICE}"
+            f"{prometheus.name} has no samples of gpufleet's recording rules in this period. {RULES_ADVICE}"
         )
     # A gap at the start is unknown time like any other, if there are samples before it.
     starts_late = times[0] - start > 2 * _interval(times)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,6 +62,15 @@ class Source:
     match: Mapping[str, str] | None = None
     kubeconfig: Path | None = None
     context: str | None = None
+    # The command's flag for `token_file`, for messages.
+    token_flag: str = "--token-file"
+
+
+def parse_match(pairs: Sequence[str]) -> dict[str, str]:
+    """Reads the values of --match."""
+    if bad := [pair for pair in pairs if "=" not in pair]:
+        raise InputError(f"--match takes LABEL=VALUE, not {bad[0]!r}")
+    return dict(pair.split("=", 1) for pair in pairs)
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,7 @@ class Prometheus:
     name: str
     _get: Callable[[Mapping[str, str]], Awaitable[bytes]]
     _match: Mapping[str, str]
+    _token_flag: str = ""
 
     def select(self, metric: str, *matchers: str) -> str:
         """Returns the selector of a metric in the user's cluster."""
@@ -80,7 +90,7 @@ class Prometheus:
         try:
             reply = await self._get({"query": expression, "time": f"{at:.3f}"})
         except (HttpError, ApiError) as error:
-            raise FleetError(f"cannot query {self.name}: {error}\n{_advice(error)}") from None
+            raise FleetError(f"cannot query {self.name}: {error}\n{_advice(error, self._token_flag)}") from None
         try:
             answer = msgspec.json.decode(reply, type=_Answer)
         except msgspec.DecodeError as error:
@@ -91,11 +101,11 @@ class Prometheus:
         return answer.data.result
 
 
-def _advice(error: HttpError | ApiError) -> str:
+def _advice(error: HttpError | ApiError, token_flag: str) -> str:
     if error.status in (401, 403) and isinstance(error, ApiError):
         return "Ask for the right to get services/proxy there, or give --prometheus a URL."
     if error.status in (401, 403):
-        return "Give a bearer token that may query it, with --token-file."
+        return f"Give a bearer token that may query it, with {token_flag}."
     if error.status == 422:
         return "If the query was too large for its limits, use a shorter --since."
     return f"Check that it runs and can be reached. {_NAME_IT}."
@@ -112,7 +122,10 @@ async def connect(source: Source) -> AsyncIterator[Prometheus]:
         name, tls = f"Prometheus at {shown_url(source.address)}", client_context(source.ca_file)
         async with HttpClient(name, source.address, token=source.token_file or "", tls=tls) as http:
             yield Prometheus(
-                name, lambda query: http.send("GET", _QUERY_PATH, query=query, seconds=_QUERY_SECONDS), match
+                name,
+                lambda query: http.send("GET", _QUERY_PATH, query=query, seconds=_QUERY_SECONDS),
+                match,
+                source.token_flag,
             )
         return
     if source.address and not _SERVICE.fullmatch(source.address):

@@ -16,7 +16,7 @@ from gpufleet.api.gpunode import GPUNode
 from gpufleet.api.nodehold import Blocker, BlockerReason
 from gpufleet.fleet.cards import has_device_plugin
 from gpufleet.kube.types.core import Node
-from gpufleet.operator.disruption.windows import Schedule, common_opening
+from gpufleet.operator.disruption.windows import Schedule, Span, common_opening
 
 Labels = Mapping[str, str]
 
@@ -208,12 +208,16 @@ class Limits:
         message = f"the hold starts only in a maintenance window, and the next opens at {opening:%Y-%m-%dT%H:%M:%SZ}"
         return Blocker("FleetPolicy", POLICY_NAME, BlockerReason.WINDOW, message, until=opening)
 
+    def spans(self, now: datetime) -> dict[int, Span]:
+        """Returns each valid window's present or next occurrence, by its index."""
+        return {index: schedule.span(now) for index, schedule in self._schedules.items()}
+
     def open_windows(self, now: datetime) -> set[int]:
-        return {index for index, schedule in self._schedules.items() if schedule.span(now).start <= now}
+        return {index for index, span in self.spans(now).items() if span.start <= now}
 
     def next_change(self, now: datetime) -> datetime | None:
         """Returns when a window next opens or closes."""
-        spans = (schedule.span(now) for schedule in self._schedules.values())
+        spans = self.spans(now).values()
         return min((span.end if span.start <= now else span.start for span in spans), default=None)
 
 

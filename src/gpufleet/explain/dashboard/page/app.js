@@ -5,7 +5,7 @@ import { takeFrame } from "./fleet.js";
 import { showConnection, showOverview } from "./header.js";
 import { showMap } from "./map.js";
 import { showSearch } from "./search.js";
-import { frames, KeyRefused } from "./server.js";
+import { behindProxy, frames, Refused } from "./server.js";
 import { setServerTime, tick } from "./time.js";
 import { go, onViewChange } from "./view.js";
 import { followChanges, showWhy } from "./why.js";
@@ -13,6 +13,7 @@ import { showWork } from "./work.js";
 
 const RETRY_MS = 2000;
 
+// Returns true if the server has asked for a new connection.
 async function follow() {
   let first = true;
   for await (const frame of frames()) {
@@ -25,6 +26,7 @@ async function follow() {
     if (changes.work) showWork();
     followChanges(changes);
     showConnection({ frame });
+    if (frame.last) return true;
     first = false;
   }
 }
@@ -51,9 +53,9 @@ setInterval(tick, 1000);
 for (;;) {
   let lost = "Offline";
   try {
-    await follow();
+    if (await follow()) continue;
   } catch (error) {
-    if (error instanceof KeyRefused) lost = "Locked";
+    if (error instanceof Refused) lost = behindProxy ? "Signed out" : "Locked";
     else console.warn(error);
   }
   showConnection({ lost });

@@ -96,7 +96,8 @@ const TONES = {
   Enforce: "good", Current: "good", Succeeded: "good", Recovered: "good", Fine: "good",
   Moving: "busy", Running: "busy", Repairing: "busy", Draining: "busy", Verifying: "busy",
   NeedsApproval: "warn", Paused: "warn", Frozen: "warn", NotPermitted: "warn", Incomplete: "warn", Waiting: "warn",
-  CouldNotRun: "warn",
+  CouldNotRun: "warn", Idle: "warn", Degraded: "warn",
+  Open: "good", Finishing: "busy", Checkpointing: "busy", Evicting: "busy", Blocks: "bad", NeverOpens: "bad",
   NeedsInspection: "bad", Quarantined: "bad", Listed: "bad",
   NeedsReplacement: "bad", Halted: "bad", Failed: "bad", Overdue: "bad", BreakerTripped: "bad", Blocked: "bad",
 };

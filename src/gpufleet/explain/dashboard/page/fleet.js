@@ -1,9 +1,9 @@
 // The page's copy of the fleet, which frames keep current.
 
 export const nodes = new Map();
-// Repairs, holds and pending pods.
+// The rows of the lists.
 export const entries = new Map();
-export const overview = { rollouts: [], unread: [] };
+export const overview = { rollouts: [], windows: [], unread: [], notes: {} };
 let entriesByNode = new Map();
 
 // What a pod has of a GPU, in brackets. Empty if it has the whole GPU.

@@ -9,10 +9,12 @@ const TITLES = {
   Partial: "Some of the fleet is missing",
   Offline: "There is no connection",
   Locked: "This page needs its key",
+  "Signed out": "You are not signed in",
 };
 const ADVICE = {
   Offline: "gpufleet dashboard does not answer. The page keeps trying.",
   Locked: "Open the whole link that gpufleet dashboard printed. Each run has a new key.",
+  "Signed out": "The sign-in proxy refuses this page's requests. Reload the page to sign in again.",
 };
 let lastFrame = null;
 let lostAs = "";
@@ -34,7 +36,7 @@ export function showOverview({ cluster, policy, breaker }) {
   ]);
 }
 
-// Takes a frame that has arrived, or the state (Offline or Locked) in which the connection was lost.
+// Takes a frame that has arrived, or the state (a key of ADVICE) in which the connection was lost.
 export function showConnection({ frame = lastFrame, lost = "" }) {
   [lastFrame, lostAs] = [frame, lost];
   const cutOff = lost || (frame && millisecondsSince(frame.now) > SILENT_MS && "Offline");

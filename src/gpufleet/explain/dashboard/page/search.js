@@ -60,7 +60,7 @@ addEventListener("popstate", () => (typing = false));
 box.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" && event.key !== "ArrowDown") return;
   event.preventDefault();
-  const results = ["#map button.found", "#map button", "aside button"].map((each) => document.querySelector(each));
+  const results = ["#map button.found", "#map button", "button.entry"].map((each) => document.querySelector(each));
   results.find(Boolean)?.focus();
 });
 document.addEventListener("keydown", (event) => {

@@ -1,6 +1,9 @@
 // Calls to `gpufleet dashboard`.
 
-export class KeyRefused extends Error {}
+export class Refused extends Error {}
+
+// A sign-in proxy takes the place of the key, and may need the Authorization header for itself.
+export const behindProxy = document.documentElement.dataset.access === "proxy";
 
 // A call that brings no byte for this long is given up, as a tunnel can die without closing its connections.
 const DEAD_MS = 30000;
@@ -8,17 +11,18 @@ const DEAD_MS = 30000;
 // The key leaves the address bar, where a screenshot would show it. Once it has been accepted it is stored for this
 // origin, which includes the port, so that a copied address opens in another tab.
 let keyFromLink = location.hash.slice(1);
-if (keyFromLink) history.replaceState(null, "", `/${location.search}`);
+if (keyFromLink) history.replaceState(null, "", location.pathname + location.search);
 addEventListener("hashchange", () => location.reload());
 
 async function call(name, query, signal) {
-  const key = keyFromLink || localStorage.getItem("key");
-  const headers = { Authorization: `Bearer ${key}` };
-  const response = await fetch(`/api/${name}?${new URLSearchParams(query)}`, { headers, signal });
+  const key = !behindProxy && (keyFromLink || localStorage.getItem("key"));
+  // A client that accepts JSON gets 401 from oauth2-proxy. Other proxies redirect it to their sign-in page.
+  const headers = { Accept: "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+  const response = await fetch(`api/${name}?${new URLSearchParams(query)}`, { headers, signal, redirect: "manual" });
   keyFromLink = "";
-  if (response.status === 401) throw new KeyRefused("this page needs its key");
+  if ([401, 403].includes(response.status) || response.type === "opaqueredirect") throw new Refused("access is refused");
   if (!response.ok) throw new Error(`the server answered ${response.status}`);
-  localStorage.setItem("key", key);
+  if (key) localStorage.setItem("key", key);
   return response;
 }
 

@@ -14,7 +14,11 @@ export const millisecondsSince = (time) => Date.now() + serverAhead - Date.parse
 
 function age(time, mayBeLive) {
   if (mayBeLive && millisecondsSince(time) < LIVE_MS) return "live";
-  const seconds = Math.max(0, millisecondsSince(time) / 1000);
+  return duration(millisecondsSince(time) / 1000);
+}
+
+export function duration(exact) {
+  const seconds = Math.max(0, exact);
   const [unit, size] = [["d", 86400], ["h", 3600], ["min", 60]].find((each) => seconds >= 2 * each[1]) ?? ["s", 1];
   return `${Math.floor(seconds / size)} ${unit}`;
 }
@@ -23,12 +27,22 @@ function age(time, mayBeLive) {
 export const since = (time, mayBeLive = false) =>
   time && el("time", { datetime: time, title: time, "data-may-be-live": mayBeLive }, age(time, mayBeLive));
 
-// The same for a live region, where a screen reader would otherwise read out each second.
+// The time that is left, which `tick` also keeps current.
+const left = (time) => duration(-millisecondsSince(time) / 1000);
+export const until = (time) => el("time", { datetime: time, title: time, "data-ahead": true }, left(time));
+
+// In the reader's time zone, which it names.
+export const clockTime = (time) =>
+  new Date(time).toLocaleString("en-GB", {
+    weekday: "short", day: "numeric", month: "short", hour: "2-digit", minute: "2-digit", timeZoneName: "short",
+  });
+
+// An age for a live region, where a screen reader would otherwise read out each second.
 export const quietlySince = (time) => el("span", { "aria-live": "off" }, since(time));
 
 export function tick() {
   for (const each of document.querySelectorAll("time")) {
-    const text = age(each.dateTime, each.dataset.mayBeLive);
+    const text = each.dataset.ahead ? left(each.dateTime) : age(each.dateTime, each.dataset.mayBeLive);
     if (each.textContent !== text) each.textContent = text;
   }
 }

@@ -23,7 +23,7 @@ export function go(changes, { replace = false } = {}) {
   if (Object.entries(changes).every(([name, value]) => view[name] === value)) return;
   const query = new URLSearchParams(Object.entries({ ...view, ...changes }).filter(([, value]) => value));
   const readable = String(query).replace(/%2F|%3A|%2C/g, decodeURIComponent);
-  history[replace ? "replaceState" : "pushState"](null, "", readable ? `/?${readable}` : "/");
+  history[replace ? "replaceState" : "pushState"](null, "", location.pathname + (readable && `?${readable}`));
   readAddress();
 }
 

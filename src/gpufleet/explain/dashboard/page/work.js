@@ -1,14 +1,18 @@
-// The lists: failing, repairs, checks, rollouts, holds and pending pods. What needs a person comes first in each.
+// The lists. What needs a person comes first in each.
 
-import { badge, byId, counted, el, fill, number } from "./dom.js";
+import { badge, byId, counted, el, fill, number, sentence } from "./dom.js";
 import { entries, overview } from "./fleet.js";
 import { findsEntry, hasAll, searchTerms } from "./search.js";
-import { since } from "./time.js";
+import { clockTime, duration, since, until } from "./time.js";
 
 const MOST_ROWS = 100;
 const MOST_WAVES = 24;
 const MOST_FAILURES = 8;
 const PANELS = {
+  idle: { title: "Allocated and idle", none: "No pod's GPU is known to have been idle for 10 minutes." },
+  degraded: { title: "Degraded hardware", none: "No GPU, link or server is degraded." },
+  jobs: { title: "Jobs in a rollout's way", none: "No rollout is about to interrupt a job." },
+  windows: { title: "Maintenance windows", none: "None is set, so maintenance may start at any time." },
   failing: { title: "Keeps failing", none: "" },
   repairs: { title: "Repairs", none: "No GPU is under repair." },
   checks: { title: "Checks", none: "No GPU is being tested." },
@@ -20,12 +24,13 @@ const PANELS = {
 const rank = (row) => (row.urgent ? 0 : row.ended ? 2 : 1);
 // The longest wait is first, and so is the latest outcome.
 const inOrder = (a, b) =>
-  rank(a) - rank(b) || (Date.parse(a.since) - Date.parse(b.since)) * (a.ended ? -1 : 1) || a.name.localeCompare(b.name);
+  rank(a) - rank(b) || (a.order ?? 0) - (b.order ?? 0) ||
+  (Date.parse(a.since) - Date.parse(b.since)) * (a.ended ? -1 : 1) || a.name.localeCompare(b.name);
 
 export function showWork() {
   const terms = searchTerms();
   const lists = Map.groupBy(entries.values(), (row) => row.panel);
-  for (const id of ["failing", "repairs", "checks", "holds", "pending"]) {
+  for (const id of ["idle", "degraded", "jobs", "failing", "repairs", "checks", "holds", "pending"]) {
     const all = lists.get(id) ?? [];
     panel(id, all, all.filter((row) => findsEntry(terms, row)).sort(inOrder), entry);
   }
@@ -33,6 +38,8 @@ export function showWork() {
   const rollouts = overview.rollouts.map((row) => ({ ...row, urgent: row.failed > 0 || row.phase === "Halted" }));
   const found = rollouts.filter((row) => hasAll(terms, row.name, row.kind, row.phase, row.message, row.failedNodes));
   panel("rollouts", rollouts, found.sort((a, b) => rank(a) - rank(b)), rollout);
+  const windows = overview.windows.map((row) => ({ ...row, urgent: Boolean(row.problem) }));
+  panel("windows", windows, windows.filter((row) => hasAll(terms, "window", scopeOf(row.spec))), maintenanceWindow);
 }
 
 function panel(id, all, found, paint) {
@@ -40,7 +47,8 @@ function panel(id, all, found, paint) {
   const [open, openFound] = [all, found].map((rows) => rows.filter((row) => !row.ended).length);
   const count = (openFound < open ? `${number(openFound)} of ` : "") + number(open);
   const more = found.length - MOST_ROWS;
-  const empty = overview.unread.includes(id) ? "Cannot be read." : all.length ? "Nothing matches." : none;
+  const [unread, note] = [overview.unread.includes(id), overview.notes[id]];
+  const empty = all.length ? "Nothing matches." : unread ? !note && "Cannot be read." : none;
   section.classList.toggle("urgent", found.some((row) => row.urgent));
   section.classList.toggle("empty", !found.length);
   fill(section,
@@ -49,7 +57,8 @@ function panel(id, all, found, paint) {
       ? el("div.list", {},
         found.slice(0, MOST_ROWS).map(paint),
         more > 0 && el("p.quiet", {}, `and ${number(more)} more, which a search finds`))
-      : el("p.quiet", {}, empty));
+      : empty && el("p.quiet", {}, empty),
+    note && el("p.quiet.note", {}, sentence(note)));
 }
 
 function entry(row) {
@@ -60,6 +69,21 @@ function entry(row) {
       el("span.message", { title: row.message }, row.message),
       el("span.when", {}, since(row.since), row.ended && " ago")),
     row.note && el("span.quiet.message", { title: row.note }, row.note));
+}
+
+function scopeOf({ priorities = [], nodeSelector = {} }) {
+  const labels = Object.entries(nodeSelector).map((pair) => pair.join("=")).join(", ");
+  return `${priorities.join(", ") || "All"} holds on ${labels ? `nodes with ${labels}` : "all nodes"}`;
+}
+
+function maintenanceWindow({ field, spec, start, end, open, problem }) {
+  const title = problem ? field : open ? `Until ${clockTime(end)}` : clockTime(start);
+  const when = open ? ["closes in ", until(end)] : ["in ", until(start)];
+  const schedule = `${spec.schedule} in ${spec.timeZone ?? "UTC"}, for ${duration(spec.durationSeconds)}`;
+  return el("div.entry", { "data-key": field },
+    el("span.heading", {}, el("b.grow", {}, title), badge(problem ? "NeverOpens" : open ? "Open" : "Closed")),
+    el("span.heading.quiet", {}, el("span", {}, scopeOf(spec)), !problem && el("span.when", {}, when)),
+    el("span.quiet", {}, problem || schedule));
 }
 
 // Of very many waves, those far from the one in hand are drawn as one.
