@@ -109,7 +109,7 @@ class _Loader(yaml.CSafeLoader):
         return {key: value for key, value in super().construct_mapping(node, deep).items() if value is not None}
 
 
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def existing_files(paths: str) -> list[Path]:
