@@ -14,7 +14,7 @@ from gpufleet.api.repair import Fault, RepairApproval, RepairPhase, Step
 from gpufleet.kube.types.pod import Pod, PodStatus
 from gpufleet.kube.types.workloads import Job
 from gpufleet.operator.actions.engine import Changes
-from gpufleet.operator.actions.jobs import EXPECTED_ANNOTATION, RECORD_FINALIZER
+from gpufleet.operator.actions.jobs import EXPECTED_ANNOTATION, RECORD_FINALIZER, resume_patch
 from gpufleet.operator.repair import rules
 from gpufleet.operator.repair.attempt import RepairAttempt, hold_changes
 from gpufleet.operator.repair.controller import QuickSteps
@@ -201,24 +201,70 @@ def test_no_job_starts_during_a_halt_or_on_stale_news(obstacle):
     assert decide(Case(at_work(), view(incident(), holds=[hold()], **obstacle))).job is None
 
 
-def test_a_flash_is_resumed_only_after_its_hold_records_it_and_one_that_runs_already_is_left_alone():
-    held, running = hold(), ran()
-    (job,), (pod,) = running["jobs"], running["pods"]
-    job.metadata.annotations, job.spec.active_deadline_seconds = {EXPECTED_ANNOTATION: "600"}, 0
-    pod.status = PodStatus(phase="Running")
+SUSPENDED = {"suspend": True, "podReplacementPolicy": "Failed"}
 
-    def changes(**objects):
-        seen = view(incident("intel survivability", "replace"), vendor="intel", holds=[held], **objects)
-        return rules.decide(Case(at_work("reflash", vendor="intel"), seen)).wait.changes
 
-    # The first release never suspended the Job.
-    assert changes(**running) == Changes()
-    ((recorded_in, record),) = changes(jobs=[job]).patch
+def flash_job(annotations=(), **spec):
+    metadata = {
+        "name": "attempt-1",
+        "uid": "job",
+        "creationTimestamp": NOW,
+        "labels": LABELS,
+        "annotations": {EXPECTED_ANNOTATION: "600", **dict(annotations)},
+    }
+    return msgspec.convert({"metadata": metadata, "spec": spec}, Job)
+
+
+def flash_view(held, **objects):
+    return view(incident("intel survivability", "replace"), vendor="intel", holds=[held], **objects)
+
+
+def flash_decision(held, **objects):
+    return rules.decide(Case(at_work("reflash", vendor="intel"), flash_view(held, **objects)))
+
+
+def record_flash(held, **objects):
+    ((recorded_in, record),) = flash_decision(held, **objects).wait.changes.patch
     assert recorded_in is held
     held.metadata.annotations = record["metadata"]["annotations"]
-    ((resumed, patch),) = changes(jobs=[job]).patch
+
+
+def test_a_flash_is_resumed_only_after_its_hold_records_it_and_never_during_a_halt():
+    held, job = hold(), flash_job(**SUSPENDED)
+    record_flash(held, jobs=[job])
+    assert flash_decision(held, jobs=[job], halt=Halt("BreakerTripped", "tripped")).wait.changes == Changes()
+    ((resumed, patch),) = flash_decision(held, jobs=[job]).wait.changes.patch
     assert resumed is job and patch["spec"]["suspend"] is False
-    assert changes() == Changes()
+    assert flash_decision(held).wait.changes == Changes()
+
+
+@pytest.mark.parametrize(("suspend", "phase"), [(False, "Running"), (False, ""), (True, "")])
+def test_a_flash_of_the_first_release_is_recorded_and_never_resumed_or_created_again(suspend, phase):
+    held, (pod,) = hold(), ran()["pods"]
+    pod.status = PodStatus(phase=phase)
+    objects = {"jobs": [flash_job(suspend=suspend)], "pods": [pod] if phase else []}
+    record_flash(held, **objects)
+    assert flash_decision(held, **objects).wait.changes == flash_decision(held).wait.changes == Changes()
+
+
+def test_a_flash_that_is_no_longer_wanted_before_its_record_is_abandoned_and_its_job_deleted():
+    job = flash_job(**SUSPENDED)
+    status = flash_decision(hold(), jobs=[job], boot="boot-2").status
+    assert (status.attempts[0].outcome, status.attempts[0].message) == ("Abandoned", "the node has rebooted")
+    for subject, deleted in ((at_work("reflash", vendor="intel"), []), (repair(vendor="intel"), [job])):
+        assert hold_changes(flash_view(hold(), jobs=[job], repairs=[subject]))[0].release == deleted
+
+
+def test_a_flash_that_was_never_resumed_does_not_count_against_the_card():
+    job = flash_job(activeDeadlineSeconds=600, **SUSPENDED)
+    assert flash_decision(hold(), jobs=[job], now=NOW + timedelta(hours=2)).status.attempts[0].outcome == "NotDone"
+
+
+def test_the_deadline_of_a_late_flash_counts_from_its_resume_as_in_kubernetes():
+    resumed = NOW + timedelta(days=1)
+    job = flash_job(resume_patch(resumed)["metadata"]["annotations"])
+    seen = flash_view(hold(), jobs=[job], now=resumed + timedelta(seconds=600))
+    assert hold_changes(seen)[0].patch == [(job, {"spec": {"activeDeadlineSeconds": 600}})]
 
 
 def test_a_job_that_is_refused_for_too_long_gives_the_hold_back():

@@ -42,6 +42,7 @@ class JobSpec(Model):
     backoff_limit_per_index: int | None = None
     pod_failure_policy: FailurePolicy | None = None
     pod_replacement_policy: str = ""
+    suspend: bool = False
 
 
 class JobStatus(Model):

@@ -160,7 +160,7 @@ class Operation(ABC):
         if not job:
             # The pod may outlive its Job, so the next action must not follow at once.
             return self.wait(self.RUNNING, int(jobs.FLASH_SILENCE.total_seconds()), REMOVED_BY_FORCE, Outcome.FAILED)
-        if jobs.flash_due_at(job) and not (result or self.pods or job.deleting or jobs.resumed_at(job)):
+        if jobs.awaits_resume(job) and not (result or self.pods or job.deleting):
             return self._launch_flash(job)
         if result and result.refused:
             return End(Outcome.ABANDONED, result.summary, retry_later=True)
@@ -168,25 +168,37 @@ class Operation(ABC):
             return None if self.rebooted else self._wait_for_boot(job)
         if not result:
             due_at = jobs.flash_due_at(job)
+            # The record is lacking if the first release began the flash, or if the hold was created again.
+            record = self._record_flash() if due_at else Changes()
             if due_at and self.now >= due_at and any(map(jobs.has_begun, self.pods)):
-                return Wait(self.RUNNING, f"the flash in Job {job.name} has overrun, and is left to end", overdue=True)
+                message = f"the flash in Job {job.name} has overrun, and is left to end"
+                return Wait(self.RUNNING, message, overdue=True, changes=record)
             deadline = jobs.give_up_at(job, self.pods) or due_at
-            return Wait(self.RUNNING, f"{self.title} runs in Job {job.name}: {jobs.progress(self.pods)}", deadline)
+            message = f"{self.title} runs in Job {job.name}: {jobs.progress(self.pods)}"
+            return Wait(self.RUNNING, message, deadline, changes=record)
         if result.succeeded or self.rebooted:
             return None
         if not result.started:
             return End(Outcome.NOT_DONE, result.last_words)
         return End(Outcome.FAILED, f"the Job failed: {result.summary}")
 
-    def _launch_flash(self, job: Job) -> Wait:
+    def _launch_flash(self, job: Job) -> Wait | End:
         """Records in the hold that the Job exists, and only then resumes it. So no second Job is ever created."""
         deadline = jobs.give_up_at(job, ()) or jobs.flash_due_at(job)
+        # Once it is recorded, a resume may be on its way, so the hold must stay whatever else has changed.
+        if not self.committed and (obstacle := self.obstacle()):
+            return obstacle
+        if self.halt:
+            return Wait(Step.QUEUE, f"{self.title} does not start: {self.halt.message}", deadline)
         if not (self.hold and self.hold.ready):
             return Wait(self.RUNNING, self.describe_hold("Ready"), deadline)
         if self.committed:
             return self.resume_flash(job, self.RUNNING, deadline)
+        return Wait(self.RUNNING, _STILL_SUSPENDED, deadline, changes=self._record_flash())
+
+    def _record_flash(self) -> Changes:
         record = {"metadata": {"annotations": {_COMMITTED_ANNOTATION: "true"}}}
-        return Wait(self.RUNNING, _STILL_SUSPENDED, deadline, changes=Changes(patch=[(self.hold, record)]))
+        return Changes(patch=[(self.hold, record)] if self.hold and not self.committed else [])
 
     def resume_flash(self, job: Job, step: Step | NodeStep, deadline: datetime | None) -> Wait:
         """Lets the flash begin. Either the hold or `step`, which is stored first, must say that its Job exists."""

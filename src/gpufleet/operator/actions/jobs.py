@@ -161,6 +161,14 @@ def resumed_at(job: Job) -> datetime | None:
     return datetime.fromisoformat(time) if time else None
 
 
+def awaits_resume(job: Job) -> bool:
+    """Returns whether the Job is a flash that has never been let run.
+
+    A reflash of the first release has another replacement policy. If someone has suspended one, it may have run.
+    """
+    return job.spec.suspend and job.spec.pod_replacement_policy == "Failed" and not resumed_at(job)
+
+
 def keep_away(job: manifests.Job, node: str) -> None:
     """Makes the Job one for `node` that runs on any other node."""
     template = job["spec"]["template"]
@@ -223,7 +231,7 @@ def result_of(job: Job, pods: Sequence[Pod], now: datetime) -> Result | None:
             return Result(complete, condition.message or condition.type, started=complete or job.status.failed > 0)
     if (limit := give_up_at(job, pods)) and now >= limit:
         summary = "its Job was deleted" if job.deleting else f"no result in time ({progress(pods)})"
-        return Result(False, summary, started=not pods or any(map(has_begun, pods)))
+        return Result(False, summary, started=any(map(has_begun, pods)) if pods else not awaits_resume(job))
     return None
 
 
@@ -257,20 +265,20 @@ def has_ended(pod: Pod) -> bool:
 def flash_due_at(job: Job) -> datetime | None:
     """Returns when the Job should have ended, if it is a flash."""
     seconds = job.metadata.annotations.get(EXPECTED_ANNOTATION)
-    return _counts_from(job) + timedelta(seconds=int(seconds)) if seconds else None
+    return counts_from(job) + timedelta(seconds=int(seconds)) if seconds else None
 
 
 def give_up_at(job: Job, pods: Sequence[Pod]) -> datetime | None:
     """Returns when to stop waiting for a result. A flash that runs, or could still begin, is never given up."""
     if job.metadata.deletion_timestamp and not pods:
         return job.metadata.deletion_timestamp + POD_LAG
-    deadline = _counts_from(job) + timedelta(seconds=job.spec.active_deadline_seconds)
+    deadline = counts_from(job) + timedelta(seconds=job.spec.active_deadline_seconds)
     if flash_due_at(job):
         return deadline + FLASH_SILENCE if job.spec.active_deadline_seconds and not any(map(has_begun, pods)) else None
     return deadline + timedelta(seconds=job.spec.template.spec.termination_grace_period_seconds) + SILENCE
 
 
-def _counts_from(job: Job) -> datetime:
+def counts_from(job: Job) -> datetime:
     """Returns when the Job's time began. Kubernetes too counts a Job's deadline from when it was resumed."""
     assert job.metadata.creation_timestamp
     return resumed_at(job) or job.metadata.creation_timestamp

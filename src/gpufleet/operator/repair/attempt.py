@@ -279,10 +279,12 @@ def hold_changes(view: NodeView) -> list[Changes]:
         fences = is_fence and any(case.repair.owns(item) and not case.repair.deleting for case in cases)
         return fences or item.name in names or item.name in at_work
 
+    # A suspended Job never ends, so its time to live would never remove it.
+    never_run = [job for job in ours if jobs.awaits_resume(job) and job.name not in at_work | running]
     leftovers = Changes(
         patch=[(job, patch) for job in view.jobs if (patch := _stop_if_late(view, job))],
         recorded=[job for job in unrecorded if job.name not in at_work],
-        release=[item for item in present.values() if not stays(item)],
+        release=[*never_run, *(item for item in present.values() if not stays(item))],
     )
     missing = [
         Changes(create=[manifest for manifest in needed if manifest["metadata"]["name"] not in present], owner=repair)
@@ -308,9 +310,9 @@ def _outlives_its_repair(view: NodeView, job: Job) -> bool:
 
 def _stop_if_late(view: NodeView, job: Job) -> manifests.Job | None:
     """Returns a patch that makes Kubernetes end a flash that did not begin in time. One that just began runs on."""
-    due_at, created_at, pods = jobs.flash_due_at(job), job.metadata.creation_timestamp, view.pods_of(job)
-    if not (due_at and created_at and view.now >= due_at) or job.spec.active_deadline_seconds:
+    due_at, pods = jobs.flash_due_at(job), view.pods_of(job)
+    if not (due_at and view.now >= due_at) or job.spec.active_deadline_seconds:
         return None
     if any(map(jobs.has_begun, pods)) or jobs.result_of(job, pods, view.now):
         return None
-    return {"spec": {"activeDeadlineSeconds": int((view.now - created_at).total_seconds())}}
+    return {"spec": {"activeDeadlineSeconds": int((view.now - jobs.counts_from(job)).total_seconds())}}
