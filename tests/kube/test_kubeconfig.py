@@ -101,7 +101,7 @@ def users(control_plane, tokens, tmp_path):
     (tmp_path / "both.pem").write_bytes(certificate.encode() + older_key)
     (tmp_path / "token").write_text(tokens[1] + "\n")
     inline = {"client-certificate-data": encoded(ada.certificate), "client-key-data": encoded(ada.key)}
-    acting = {"as": "zoë", "as-uid": "7", "as-groups": ["a", "b"], "as-user-extra": {"example.com/team": ["x", "y"]}}
+    acting = {"as": "zoë", "as-uid": "7", "as-groups": ["a", "b"], "as-user-extra": {"example.com/team": ["p", "q"]}}
     issued = {"clientCertificateData": certificate, "clientKeyData": key}
     return {
         "data": (lambda: inline, "ada"),
@@ -142,7 +142,7 @@ async def test_the_server_is_checked_as_the_cluster_says(control_plane, cluster,
 @each_transport
 async def test_a_proxy_url_is_used(tmp_path, brief):
     async def answer(request):
-        return web.Response(text=str(request.message.path))
+        return web.Response(text=request.raw_path)
 
     async with RawTestServer(answer) as proxy:
         file = write(tmp_path / "config", {"server": "http://127.0.0.1:1", "proxy-url": str(proxy.make_url(""))}, {})
@@ -164,9 +164,11 @@ async def test_in_a_list_of_files_the_first_wins_and_paths_start_from_their_own_
     found = await load_credentials(None, None)
     assert (found.context, found.namespace) == ("2026-01-01", "ml")
     assert (found.server, found.authorization()) == ("https://a.example", "Bearer a")
+    assert (await load_credentials(None, "c")).namespace == "default"
     (tmp_path / "a/token").write_text("renewed")
     assert found.authorization() == "Bearer renewed"
-    assert (await load_credentials(None, "c")).namespace == "default"
+    (tmp_path / "a/token").write_text("")
+    assert found.authorization() == "Bearer renewed"
 
 
 async def test_a_plugin_is_told_what_kubectl_tells_it(cluster, tokens, tmp_path):
@@ -233,9 +235,41 @@ async def test_an_oidc_token_is_renewed_only_when_it_has_expired(tmp_path):
 
 async def test_no_credentials_cross_a_network_in_clear_text(tmp_path, monkeypatch):
     monkeypatch.delenv("GPUFLEET_ALLOW_CLEAR_TEXT", raising=False)
-    for server, sent in (("http://api.example", ""), ("localhost:8001", "Basic bWU6cHc=")):
-        file = write(tmp_path / "config", {"server": server}, {"username": "me", "password": "pw"})
+    for cluster, sent in (
+        ({"server": "http://api.example"}, ""),
+        ({"server": "http://me:pw@api.example"}, ""),
+        ({"server": "localhost:8001", "proxy-url": "http://proxy.example"}, ""),
+        ({"server": "localhost:8001"}, "Basic bWU6cHc="),
+    ):
+        file = write(tmp_path / "config", cluster, {"username": "me", "password": "pw"})
         assert (await load_credentials(file, None)).authorization() == sent
+
+
+async def test_a_password_in_the_address_is_used_and_never_shown(tmp_path):
+    found = await load_credentials(write(tmp_path / "config", {"server": "https://me:p%77@[::1]:1/a"}, {}), None)
+    assert (found.server, found.authorization()) == ("https://[::1]:1/a", "Basic bWU6cHc=")
+
+
+async def test_a_socks_proxy_is_refused_by_name(tmp_path):
+    file = write(tmp_path / "config", {"server": "https://127.0.0.1:1", "proxy-url": "socks5://127.0.0.1:2"}, {})
+    with pytest.raises(InputError, match="SOCKS"):
+        await load_credentials(file, None)
+
+
+@each_transport
+async def test_a_plugin_that_fails_later_fails_only_that_request(tmp_path, brief):
+    async def answer(request):
+        return web.Response(text=request.headers["Authorization"])
+
+    user = plugin(tmp_path, {"token": "old", "expirationTimestamp": "2000-01-01T00:00:00Z"})
+    async with RawTestServer(answer) as server:
+        file = write(tmp_path / "config", {"server": str(server.make_url(""))}, user)
+        async with Client("tests", file, brief=brief) as client:
+            (tmp_path / "status").unlink()
+            with pytest.raises(ApiError, match=r"cannot sign in again: .* exit status 1"):
+                await client.request("GET", "/")
+            plugin(tmp_path, {"token": "new"})
+            assert await client.request("GET", "/") == b"Bearer new"
 
 
 def _python(code, **settings):

@@ -13,6 +13,7 @@ from urllib.parse import quote
 import msgspec
 
 from gpufleet import __version__
+from gpufleet.api.errors import FleetError
 from gpufleet.api.meta import Kind, Model, Object
 from gpufleet.kube.credentials import Credentials, load_credentials
 from gpufleet.kube.decoding import decode
@@ -233,7 +234,11 @@ class Client:
     async def _sign_in_again(self, stale: Credentials) -> None:
         async with self._signing_in:
             if self._credentials is stale:
-                self._credentials = await load_credentials(self._source[0], self.context)
+                try:
+                    self._credentials = await load_credentials(self._source[0], self.context)
+                except FleetError as error:
+                    # Callers try again after an ApiError, and a plugin or an issuer may fail only for a moment.
+                    raise ApiError(HTTPStatus.UNAUTHORIZED, f"cannot sign in again: {error}") from None
 
     def decode(self, data: bytes | msgspec.Raw, cls: type[T]) -> T:
         """Decodes one object of an answer, and reports it if some of it cannot be read."""

@@ -5,10 +5,11 @@ import math
 import os
 import ssl
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, unquote, urlsplit
 
 from gpufleet.api.errors import InputError
 from gpufleet.support.files import read_token
@@ -88,9 +89,17 @@ async def _of_context(context: "ChosenContext") -> Credentials:
     server = (cluster.server if "://" in cluster.server else f"http://{cluster.server}").rstrip("/")
     if not server.startswith(("https://", "http://")) or not host_of(server):
         raise InputError(f"the server of the context {context.name} is not an https:// address")
+    # Errors and reports show the server, so a password must not stay in it.
+    address = urlsplit(server)
+    server = address._replace(netloc=address.netloc.rpartition("@")[2]).geturl()
+    proxy = cluster.proxy_url or proxy_for(server)
+    if proxy and proxy.lower().startswith("socks"):
+        raise InputError("its server is behind a SOCKS proxy, which is not supported: use `kubectl proxy`")
     # Like kubectl, gpufleet sends no credentials across a network in clear text.
-    exposed = server.startswith("http:") and needs_tls(host_of(server))
+    exposed = server.startswith("http:") and any(needs_tls(host_of(url)) for url in (server, proxy) if url)
     login = _Login() if exposed else await _log_in(context)
+    if address.username and not (exposed or login.authorization()):
+        login = login._replace(authorization=_basic(unquote(address.username), unquote(address.password or "")))
     tls = client_context_from_memory(cluster.authority())
     if cluster.insecure_skip_tls_verify:
         tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
@@ -102,7 +111,7 @@ async def _of_context(context: "ChosenContext") -> Credentials:
     credentials = Credentials(
         server,
         tls,
-        cluster.proxy_url or proxy_for(server),
+        proxy,
         login.authorization,
         context=context.name,
         namespace=context.namespace or "default",
@@ -129,8 +138,7 @@ async def _log_in(context: "ChosenContext") -> _Login:
     if user.token:
         return login._replace(authorization=_bearer(user.token))
     if user.username:
-        basic = base64.b64encode(f"{user.username}:{user.password}".encode()).decode()
-        return login._replace(authorization=lambda: f"Basic {basic}")
+        return login._replace(authorization=_basic(user.username, user.password))
     if user.auth_provider:
         if user.auth_provider.name != "oidc":
             raise InputError(
@@ -151,14 +159,26 @@ async def _log_in(context: "ChosenContext") -> _Login:
     return login
 
 
+def _basic(username: str, password: str) -> Callable[[], str]:
+    return lambda: f"Basic {base64.b64encode(f'{username}:{password}'.encode()).decode()}"
+
+
 def _bearer(token: str) -> Callable[[], str]:
     return lambda: f"Bearer {token.strip()}" if token else ""
 
 
 def _bearer_from(file: Path) -> Callable[[], str]:
     """The file is checked now, and read for each request, because it is replaced before its token expires."""
-    read_token(file)
-    return lambda: f"Bearer {read_token(file)}"
+    token = read_token(file)
+
+    def authorization() -> str:
+        nonlocal token
+        # While the file is being rewritten, the last token is still valid.
+        with suppress(InputError):
+            token = read_token(file)
+        return f"Bearer {token}"
+
+    return authorization
 
 
 def _impersonation(user: "User") -> tuple[tuple[str, str], ...]:
