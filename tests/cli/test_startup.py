@@ -20,6 +20,7 @@ from tools.commands import commands
 HEAVY = {
     *("aiohttp", "celpy", "cryptography", "grpc", "kubernetes", "opentelemetry", "prometheus_client", "pydantic"),
     *("requests", "rich", "structlog", "gpufleet_lab", "gpufleet.kube.informer", "gpufleet.kube.process"),
+    "urllib.request",
 }
 RUN_AND_LIST_MODULES = """
 import atexit, sys
@@ -43,8 +44,9 @@ def test_status_why_and_hold_load_nothing_heavy(control_plane):
     ]
     items = [{"apiVersion": api, "kind": kind, "metadata": {"name": name}, "spec": spec} for api, kind, spec in objects]
     manifest = json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
-    # Where a proxy is set, `requests` reads the variables.
+    # Where a proxy is set for HTTPS, `requests` reads the variables.
     variables = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}
+    variables |= {"NO_PROXY": "example.com", "HTTP_PROXY": "http://127.0.0.1:1"}
     kubectl(control_plane.kubeconfig, "create", "-f", "-", input=manifest)
     try:
         for words, printed in (
@@ -59,6 +61,7 @@ def test_status_why_and_hold_load_nothing_heavy(control_plane):
             assert done.returncode == 0 and printed in done.stdout, done
             loaded = set(done.stderr.splitlines()[-1].split())
             assert "gpufleet.kube.client" in loaded and loaded & HEAVY == set(), words
+            assert words[0] == "why" or "gpufleet.api.stack.resource" not in loaded, words
     finally:
         kubectl(control_plane.kubeconfig, "delete", "-f", "-", input=manifest)
 

@@ -15,7 +15,6 @@ from gpufleet.api.errors import FleetError
 from gpufleet.api.fleetpolicy import FleetPolicy, HaltReason, halt
 from gpufleet.api.gpunode import GPUNode, GPUNodeStatus
 from gpufleet.api.history import KEEPS_FAILING, GPUHistory
-from gpufleet.api.kinds import OPTIONAL_KINDS
 from gpufleet.api.lease import GPULease
 from gpufleet.api.meta import Condition, Metadata
 from gpufleet.api.names import DRIVER, NODE_PODS_SELECTOR, Allocator
@@ -152,9 +151,14 @@ def stops_of(policy: FleetPolicy | None) -> list[Stop]:
 
 def relevant_gaps(gaps: Iterable[Gap], *, pooling: bool) -> list[Gap]:
     """Drops the gaps that hide nothing: of GPULeases where there is no pool, and of optional kinds with no CRD."""
-    absent = {(cls.KIND.plural, Cause.NOT_INSTALLED) for cls in OPTIONAL_KINDS}
-    hiding = (gap for gap in gaps if (gap.source, gap.cause) not in absent)
+    hiding = (gap for gap in gaps if not (gap.cause is Cause.NOT_INSTALLED and _is_optional(gap.source)))
     return [gap for gap in hiding if pooling or gap.source != GPULease.KIND.plural]
+
+
+def _is_optional(plural: str) -> bool:
+    from gpufleet.api.kinds import OPTIONAL_KINDS  # This loads every kind, and `status` starts faster without most.
+
+    return any(cls.KIND.plural == plural for cls in OPTIONAL_KINDS)
 
 
 def inventory_error(gap: Gap) -> FleetError:

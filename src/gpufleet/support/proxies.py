@@ -1,13 +1,15 @@
 """Applies the standard proxy variables."""
 
-from urllib.request import getproxies
+import os
 
 from gpufleet.support.tls import is_local_clear_text
 
 
 def proxy_for(url: str) -> str | None:
     """Returns the proxy that HTTPS_PROXY, HTTP_PROXY and NO_PROXY choose for this URL."""
-    if is_local_clear_text(url) or not getproxies():
+    # `requests` is slow to load, so it is asked only if a variable could apply.
+    variables = (f"{url.partition(':')[0].lower()}_proxy", "all_proxy")
+    if is_local_clear_text(url) or not any(name.lower() in variables and os.environ[name] for name in os.environ):
         return None
     from requests.utils import get_environ_proxies, select_proxy
 
