@@ -8,7 +8,7 @@ import pytest
 
 from gpufleet.api.health import Health
 from gpufleet.node.dra import protocol
-from gpufleet.node.dra.proto import health_pb2, registration_pb2
+from gpufleet.node.dra.proto import dra_pb2, health_pb2, registration_pb2
 from gpufleet.node.dra.server import PluginServer
 
 
@@ -27,3 +27,13 @@ async def test_each_health_service_is_listed_and_served(short_path, service):
     finally:
         running.cancel()
         await asyncio.gather(running, return_exceptions=True)
+
+
+async def test_an_error_without_text_still_fails_its_claim(short_path):
+    async def prepare(*_):
+        raise TimeoutError
+
+    server = PluginServer("d", "node", short_path, SimpleNamespace(prepare=prepare), lambda: None)
+    request = dra_pb2.ClaimsRequest(claims=[{"uid": (uid := "00000000-0000-0000-0000-000000000001")}])
+    response = await server._prepare(request, SimpleNamespace(add_done_callback=lambda _: None))
+    assert response.claims[uid].error == "TimeoutError"

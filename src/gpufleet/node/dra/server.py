@@ -167,7 +167,8 @@ async def _for_each_claim(
             with tracer.start_as_current_span(call, attributes={"claim": key}):
                 await serve(claim, result)
         except (FleetError, OSError) as error:
-            result.error = str(error)
+            # The kubelet takes an empty error for success, and a TimeoutError has no text.
+            result.error = str(error) or type(error).__name__
         served.append(_Served(key, claim.uid, time.perf_counter() - started, result.error))
     return response
 
