@@ -54,7 +54,8 @@ def replacing(path: Path, *, mode: int | None = None, sync: bool = False) -> Ite
     partial = f"{path}{PARTIAL_SUFFIX}"
     descriptor = _create(partial, mode or 0o666)
     try:
-        with os.fdopen(descriptor, "wb", buffering=DEFAULT_BUFFER_SIZE) as file:
+        # With an opener the file keeps its name, by which a caller can read what it has written.
+        with open(partial, "wb", buffering=DEFAULT_BUFFER_SIZE, opener=lambda *_: descriptor) as file:
             if mode:
                 os.fchmod(descriptor, mode)
             yield file

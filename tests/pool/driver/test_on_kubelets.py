@@ -285,6 +285,7 @@ async def test_a_spent_token_a_registry_that_is_away_and_a_wrong_digest_each_fai
 
 
 @pytest.mark.thorough
+@pytest.mark.slow
 async def test_simulated_nodes_beside_slurm_and_dispatch():
     with running_lab(LabOptions(nodes=1, simulated=True, addons=("slurm", "pool", "dispatch"))) as lab:
         cluster = Cluster(lab)
