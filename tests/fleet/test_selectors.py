@@ -1,5 +1,6 @@
 """Device selectors, as Kubernetes' DRA environment evaluates them."""
 
+import re
 import subprocess
 import sys
 
@@ -135,7 +136,9 @@ FACTS = st.fixed_dictionaries(
 @given(STRING_SELECTORS, FACTS, st.booleans())
 def test_the_shortcut_for_strings_agrees_with_the_library(expression, facts, complete):
     simple = string_selectors.parse(expression)
-    assert simple.can_judge(facts) and simple.strings == cel.strings_in(expression)
+    # For the library, the name in `.?name` is rewritten as a string, which nothing is compared with.
+    names = set(re.findall(r"\.\?(\w+)", expression))
+    assert simple.can_judge(facts) and simple.strings | names == cel.strings_in(expression)
     assert simple.evaluate(facts, complete) is cel.evaluate(expression, facts, complete=complete)
 
 
