@@ -1,7 +1,7 @@
 """A stand-in for the API server of a large fleet, as a real one takes a minute to fill."""
 
 import asyncio
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
@@ -23,10 +23,11 @@ class LargeFleet:
 
     server, context = "https://127.0.0.1:6443", "large"
 
-    def __init__(self, size):
+    def __init__(self, size, **more_objects):
         names = [f"n{index}" for index in range(size)]
         self._events = defaultdict(asyncio.Queue)
-        self._objects = {
+        self.watches = Counter()
+        self._objects = more_objects | {
             "gpunodes": [named(name, WELL if index % 500 else ILL) for index, name in enumerate(names)],
             "nodes": [named(name, READY) for name in names],
             "pods": [named(name, READY, spec={"nodeName": name}) for name in names],
@@ -48,18 +49,25 @@ class LargeFleet:
     async def latest(self, *_):
         return ListMetadata("1")
 
+    async def request(self, *_, **__):
+        """Only the list of Slurm sites is read in this way, and there are none."""
+        return b'{"metadata": {}}'
+
     async def pages(self, kind, *_):
         yield Page(ListMetadata("1"), [msgspec.json.encode(each) for each in self._objects.get(kind.plural, ())])
 
     @asynccontextmanager
     async def stream(self, method, path, *_, **__):
+        plural = path.rpartition("/")[2]
+
         async def events():
-            queue = self._events[path.rpartition("/")[2]]
+            queue = self._events[plural]
             while True:
                 yield await queue.get()
                 queue.task_done()
 
-        async def no_sites():
-            return b'{"metadata": {}}'
-
-        yield SimpleNamespace(content=SimpleNamespace(iter_any=events), read=no_sites)
+        self.watches[plural] += 1
+        try:
+            yield SimpleNamespace(content=SimpleNamespace(iter_any=events))
+        finally:
+            self.watches[plural] -= 1

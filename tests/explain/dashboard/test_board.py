@@ -3,8 +3,11 @@ import tracemalloc
 
 import msgspec
 
+from gpufleet.explain.dashboard import board as board_module
 from gpufleet.explain.dashboard.board import Board
-from tests.explain.dashboard.large import LargeFleet
+from tests.explain.dashboard.large import LargeFleet, named
+from tests.explain.dashboard.scene import spec_of
+from tests.support import eventually
 
 
 async def cost_of_a_change(nodes):
@@ -39,3 +42,17 @@ async def cost_of_a_change(nodes):
 async def test_a_change_costs_no_more_in_a_large_fleet():
     for small, large in zip(await cost_of_a_change(20), await cost_of_a_change(2000), strict=True):
         assert large < 1.5 * small
+
+
+async def test_all_pods_are_watched_only_while_a_page_is_open(monkeypatch):
+    monkeypatch.setattr(board_module, "FORECAST_SECONDS", 0.01)
+    monkeypatch.setattr(board_module, "LINGER_SECONDS", 0.01)
+    stack = named("nvidia", {"nodes": 2, "rollout": {"pending": 2}}, spec=spec_of("gpu-stack.yaml"))
+    board = Board(cluster := LargeFleet(2, gpustacks=[stack]), None)
+    async with board.running():
+        for _ in range(2):
+            # The two that stay are of gpufleet's own pods and of pending pods.
+            await eventually(lambda: cluster.watches["pods"] == 2)
+            with board.viewer() as viewer:
+                assert "jobs" in viewer.next_frame().overview.unread
+                await eventually(lambda: cluster.watches["pods"] == 3)

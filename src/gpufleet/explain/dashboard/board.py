@@ -45,9 +45,14 @@ V = TypeVar("V")
 # How often these are read again, while a page is open.
 FORECAST_SECONDS = 2.0
 PROMETHEUS_SECONDS = 30.0
+# The watch of all pods outlasts the last page by this long, so that a reload does not list them again.
+LINGER_SECONDS = 60.0
 
 _READING = "Reading…"
-_NO_PODS = "The fleet's pods have not been read yet, so only those that block a drain can be listed."
+_NO_PODS = (
+    "The fleet's pods have not been read yet, so only those that block a drain can be listed. If this lasts, ask for "
+    "the right to list and watch pods and gpuleases."
+)
 
 
 class Cluster(msgspec.Struct):
@@ -123,8 +128,8 @@ class Board:
         self._policies = live.policies
         self._forecaster = Forecaster(client, live)
         self._stacks, self._updates = self._forecaster.stacks, self._forecaster.updates
-        # These two are None while they are not known.
-        self._forecast: Forecast | None = None
+        self._forecast = Forecast({}, [])
+        # None while it is not known.
         self._idle: list[Entry] | None = None
         self._notes = {"idle": _READING if prometheus else NO_PROMETHEUS, "jobs": _READING}
         self._lists: dict[str, Informer[Any]] = {"degraded": live.gpu_nodes}
@@ -155,14 +160,25 @@ class Board:
                 raise failures.exceptions[0] from None
 
     async def _follow_rollouts(self, tasks: asyncio.TaskGroup) -> None:
-        while await self._has_viewers.wait():
+        while True:
+            try:
+                async with asyncio.timeout(LINGER_SECONDS):
+                    await self._has_viewers.wait()
+            except TimeoutError:
+                self._forecaster.stop()
+                self._show_forecast(Forecast({}, []), _READING)
+                await self._has_viewers.wait()
             began = time.monotonic()
             found = await self._forecaster.read(tasks)
-            self._replace(self._forecast.jobs if self._forecast else (), found.jobs)
-            self._forecast, self._notes["jobs"] = found, _NO_PODS if self._forecaster.lacks_pods else ""
-            self._forget_overview()
+            self._show_forecast(found, _NO_PODS if self._forecaster.lacks_pods else "")
             # However large the fleet is, forecasts take at most a tenth of the time.
             await asyncio.sleep(max(FORECAST_SECONDS, 9 * (time.monotonic() - began)))
+
+    def _show_forecast(self, found: Forecast, note: str) -> None:
+        self._replace(self._forecast.jobs, found.jobs)
+        if (found.waves, note) != (self._forecast.waves, self._notes["jobs"]):
+            self._forget_overview()
+        self._forecast, self._notes["jobs"] = found, note
 
     async def _follow_idle_gpus(self, prometheus: Prometheus) -> None:
         while await self._has_viewers.wait():
@@ -237,7 +253,7 @@ class Board:
     def _read_overview(self, now: datetime) -> Overview:
         policy = self._policies.get(POLICY_NAME)
         mode = halt(policy) or ("Enforce", "gpufleet may evict and repair")
-        ahead = self._forecast.waves if self._forecast else {}
+        ahead = self._forecast.waves
         rollouts = [stack_rollout(stack, ahead.get(stack.metadata.uid, {})) for stack in self._stacks.all()]
         rollouts += [firmware_rollout(update, ahead.get(update.metadata.uid, {})) for update in self._updates.all()]
         rollouts.sort(key=lambda rollout: (rollout.finished, rollout.kind != "Stack", rollout.name))
