@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpufleet.api.errors import FleetError
 from gpufleet.explain.dashboard.entries import Entry
-from gpufleet.explain.report.hours import NODES, RULES_ADVICE, Hours
+from gpufleet.explain.report.hours import FLEET, NODES, RULES_ADVICE, Hours
 from gpufleet.explain.report.prometheus import Prometheus
 from gpufleet.fleet.model import NodeStatus, State
 from gpufleet.fleet.why.finding import counted
@@ -30,16 +30,22 @@ class IdleGPUs(NamedTuple):
 
 
 async def read_idle(prometheus: Prometheus, statuses: Mapping[str, NodeStatus], now: float) -> IdleGPUs:
+    earlier = now - LEAST_IDLE_SECONDS
     try:
         async with asyncio.timeout(ANSWER_SECONDS):
             states = await prometheus.query(f"sum by (state) ({prometheus.select(NODES)})", now)
-            idle = await prometheus.query(f"{prometheus.select(IDLE_SINCE)} <= {now - LEAST_IDLE_SECONDS:.0f}", now)
+            idle = await prometheus.query(f"{prometheus.select(IDLE_SINCE)} <= {earlier:.0f}", now)
+            reaches_back = idle or await prometheus.query(prometheus.select(FLEET), earlier)
     except FleetError as error:
         return IdleGPUs(None, str(error))
     except TimeoutError:
-        return IdleGPUs(None, f"{prometheus.name} has not answered within {ANSWER_SECONDS} s.")
+        advice = "Check that it runs, can be reached and is not overloaded."
+        return IdleGPUs(None, f"{prometheus.name} has not answered within {ANSWER_SECONDS} s. {advice}")
     if not states:
         return IdleGPUs(None, f"{prometheus.name} has no recent samples of gpufleet's recording rules. {RULES_ADVICE}")
+    if not reaches_back:
+        lack = f"has recorded gpufleet's rules for less than the last {LEAST_IDLE_SECONDS // 60} minutes"
+        return IdleGPUs(None, f"{prometheus.name} {lack}. Wait that long, and check that it does not keep restarting.")
 
     by_pod: dict[tuple[str, str, str], dict[str, float]] = defaultdict(dict)
     for series in idle:
