@@ -101,3 +101,10 @@ def test_windows_are_listed_by_their_next_opening_after_those_that_never_open():
     assert (never.field, never.start) == ("spec.windows[1]", None) and "0 0 30 2 *" in never.problem
     assert (daily.is_open, daily.end, changes_at) == (True, NOW + timedelta(hours=1), NOW + timedelta(hours=1))
     assert (weekly.is_open, weekly.start) == (False, NOW + timedelta(days=2, hours=10))
+
+
+def test_a_window_closes_only_when_no_further_occurrence_keeps_it_open():
+    spec = {"windows": [{"schedule": schedule, "durationSeconds": 86400} for schedule in ("0 0 * * THU,FRI", "@daily")]}
+    (two_days, always), _ = next_windows(msgspec.convert(spec, FleetPolicySpec), NOW)
+    assert (two_days.is_open, two_days.end) == (True, NOW + timedelta(hours=36))
+    assert (always.is_open, always.end) == (True, None)

@@ -517,14 +517,16 @@ async def test_degraded_parts_jobs_in_the_way_and_windows_come_and_go(browser, l
         blocker = {"kind": "Pod", "name": pods[1].key, "reason": "DoNotDisrupt", "message": MARKUP}
         spec = {"node": "r2", "owner": "stack/nvidia", "scope": "GPUs", "priority": "Rollout"}
         await put(admin, NodeHold, "r2", {"phase": "Draining", "blockers": [blocker]}, spec=spec)
-        windows = [{"schedule": "@yearly", "durationSeconds": 1}, {"schedule": "@hourly", "durationSeconds": 7200}]
+        windows = [{"schedule": "@yearly", "durationSeconds": 1}, {"schedule": "@hourly", "durationSeconds": 9000}]
+        windows += [{"schedule": f"{ago(minutes=30):%M %H} * * *", "durationSeconds": 3600}]
         policy = await admin.patch(await admin.get(FleetPolicy, "default"), {"spec": {"windows": windows}})
 
         await expect(page.locator("#degraded small")).to_have_text([f"GPU {pci(1)}", "PSU2 of the node"])
         await expect(page.locator("#jobs b")).to_have_text(["stays", "waits"])
         await expect(page.locator("#jobs .badge")).to_have_text(["Blocks", "Wave 1"])
-        await expect(page.locator("#windows .badge")).to_have_text(["Open", "Closed"])
-        await expect(page.locator("#windows .when").first).to_have_text(re.compile(r"closes in \d+ (s|min)"))
+        await expect(page.locator("#windows .badge")).to_have_text(["Open", "Open", "Closed"])
+        await expect(page.locator("#windows .entry").first).to_contain_text(re.compile("No end.*for 2 h 30 min"))
+        await expect(page.locator("#windows .when").first).to_have_text(re.compile(r"closes in 2\d min"))
         for panel in ("#degraded", "#jobs"):
             await expect(page.locator(panel)).to_contain_text(MARKUP)
 

@@ -17,10 +17,16 @@ function age(time, mayBeLive) {
   return duration(millisecondsSince(time) / 1000);
 }
 
-export function duration(exact) {
+function duration(exact) {
   const seconds = Math.max(0, exact);
   const [unit, size] = [["d", 86400], ["h", 3600], ["min", 60]].find((each) => seconds >= 2 * each[1]) ?? ["s", 1];
   return `${Math.floor(seconds / size)} ${unit}`;
+}
+
+// For a length that someone has set, which must not be rounded.
+export function exactDuration(seconds) {
+  const parts = { h: Math.floor(seconds / 3600), min: Math.floor(seconds / 60) % 60, s: seconds % 60 };
+  return Object.entries(parts).flatMap(([unit, count]) => (count ? [count, unit] : [])).join(" ");
 }
 
 // An age that `tick` keeps current.

@@ -3,7 +3,7 @@
 import { badge, byId, counted, el, fill, number, sentence } from "./dom.js";
 import { entries, overview } from "./fleet.js";
 import { findsEntry, hasAll, searchTerms } from "./search.js";
-import { clockTime, duration, since, until } from "./time.js";
+import { clockTime, exactDuration, since, until } from "./time.js";
 
 const MOST_ROWS = 100;
 const MOST_WAVES = 24;
@@ -77,12 +77,12 @@ function scopeOf({ priorities = [], nodeSelector = {} }) {
 }
 
 function maintenanceWindow({ field, spec, start, end, open, problem }) {
-  const title = problem ? field : open ? `Until ${clockTime(end)}` : clockTime(start);
-  const when = open ? ["closes in ", until(end)] : ["in ", until(start)];
-  const schedule = `${spec.schedule} in ${spec.timeZone ?? "UTC"}, for ${duration(spec.durationSeconds)}`;
+  const title = problem ? field : !open ? clockTime(start) : end ? `Until ${clockTime(end)}` : "No end in sight";
+  const when = open ? end && ["closes in ", until(end)] : !problem && ["opens in ", until(start)];
+  const schedule = `${spec.schedule} in ${spec.timeZone ?? "UTC"}, for ${exactDuration(spec.durationSeconds)}`;
   return el("div.entry", { "data-key": field },
     el("span.heading", {}, el("b.grow", {}, title), badge(problem ? "NeverOpens" : open ? "Open" : "Closed")),
-    el("span.heading.quiet", {}, el("span", {}, scopeOf(spec)), !problem && el("span.when", {}, when)),
+    el("span.heading.quiet", {}, el("span", {}, scopeOf(spec)), when && el("span.when", {}, when)),
     el("span.quiet", {}, problem || schedule));
 }
 
