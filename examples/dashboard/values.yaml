@@ -15,6 +15,8 @@ dashboard:
       - --oidc-issuer-url=https://login.example.com
       - --email-domain=example.com
       - --allowed-group=gpu-team
+      # The group is checked at sign-in, and by default a session lasts for a week.
+      - --cookie-expire=8h
     envFrom:
       - secretRef: {name: gpufleet-dashboard-proxy}
     ports:

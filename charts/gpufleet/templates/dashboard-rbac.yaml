@@ -27,7 +27,6 @@ rules:
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [list]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [get]}
   - {apiGroups: [gpufleet.dev], resources: [gpurecoveryplans], verbs: [list]}
-  - {apiGroups: [gpufleet.dev], resources: [workloadrequests], verbs: [get, list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -3,6 +3,8 @@
 import base64
 import hashlib
 import json
+import re
+from pathlib import Path
 
 import pytest
 import yaml
@@ -36,9 +38,8 @@ def test_only_the_proxy_is_published_and_it_gets_no_token():
     assert "--prometheus-token-file=/etc/gpufleet-prometheus/token/token" in dashboard["args"]
     rules = [*own["ClusterRole"]["rules"], *own["Role"]["rules"]]
     assert {verb for rule in rules for verb in rule["verbs"]} == {"get", "list", "watch"}
-    assert not [
-        name for rule in rules for name in rule["resources"] if name in ("secrets", "configmaps") or "/" in name
-    ]
+    private = ("*", "secrets", "configmaps", "workloadrequests")
+    assert not [name for rule in rules for name in rule["resources"] if name in private or "/" in name]
 
 
 @pytest.mark.cluster
@@ -75,7 +76,9 @@ def install_behind_oauth2_proxy(lab, port, directory):
     """Installs the example. A password file takes the place of the identity provider, which is never asked."""
     program = conda.environment("oauth2-proxy", ["oauth2-proxy"], ["oauth2-proxy"]) / "bin/oauth2-proxy"
     users = f"ann:{{SHA}}{base64.b64encode(hashlib.sha1(b'secret').digest()).decode()}\n"
-    lab.push_image("oauth2-proxy", {"/oauth2-proxy": program.read_bytes(), "/users": users})
+    # The program needs no library, but it does need the loader, which busybox lacks.
+    loader = Path(re.search(rb"/lib\w*/ld-linux[-.\w]+", binary := program.read_bytes())[0].decode())
+    lab.push_image("oauth2-proxy", {"/oauth2-proxy": binary, str(loader): loader.read_bytes(), "/users": users})
     secret = {"CLIENT_ID": "none", "CLIENT_SECRET": "none", "COOKIE_SECRET": "0123456789abcdef"}
     literals = (f"--from-literal=OAUTH2_PROXY_{key}={value}" for key, value in secret.items())
     kubectl(lab.kubeconfig, "-n", NAMESPACE, "create", "secret", "generic", "gpufleet-dashboard-proxy", *literals)
@@ -108,15 +111,17 @@ async def test_a_team_shares_a_link_and_nobody_gets_past_the_proxy(lab, tmp_path
         return kubectl(lab.kubeconfig, "-n", NAMESPACE, "get", kind, selector, f"-o=jsonpath={{..{field}}}").stdout
 
     def fetched(url):
-        done = kubectl(lab.kubeconfig, "exec", "neighbour", "--", "wget", "-T5", "-qO-", url, check=False)
+        # Debian's busybox crashes on wget's own flag for a timeout.
+        done = kubectl(lab.kubeconfig, "exec", "neighbour", "--", "timeout", "5", "wget", "-qO-", url, check=False)
         return done.stdout + done.stderr
 
     pod, service = address("pods", "podIP"), address("services", "clusterIP")
     kubectl(lab.kubeconfig, "run", "neighbour", "--image=busybox", "--command", "--", "sleep", "600")
-    await eventually(lambda: fetched(f"http://{pod}:8472/healthz") == "ok\n")
+    kubectl(lab.kubeconfig, "wait", "--for=condition=Ready", "pod/neighbour", "--timeout=60s")
+    assert fetched(f"http://{pod}:8472/healthz") == "ok\n"
     assert "Connection refused" in fetched(f"http://{pod}:8471/api/why")
-    assert "404" in fetched(f"http://{pod}:8472/api/why")
-    assert "403" in fetched(f"http://{service}:4180/fleet/api/why")
+    assert "404 Not Found" in fetched(f"http://{pod}:8472/api/why")
+    await eventually(lambda: "403 Forbidden" in fetched(f"http://{service}:4180/fleet/api/why"))
 
     forward = ["-n", NAMESPACE, "port-forward", "service/gpufleet-dashboard", f"{port}:4180"]
     tunnel = Child([programs.path("kubectl"), f"--kubeconfig={lab.kubeconfig}", *forward], tmp_path / "tunnel.log")
@@ -132,7 +137,7 @@ async def test_a_team_shares_a_link_and_nobody_gets_past_the_proxy(lab, tmp_path
             await expect(page.locator("#gpus h3")).to_have_text("GPUs of n1")
             lab.machine("n1").fault(1, "xid")
             await expect(page.locator("[data-part=fenced] b")).to_have_text("1")
-            await expect(page.locator("#answer")).to_contain_text("79")
+            await expect(page.locator("#answer")).to_contain_text("xid 119")
             await expect(page.locator("#answer")).not_to_contain_text("Could not be read")
             await page.context.clear_cookies()
             await expect(page.locator("#answer")).to_contain_text("access is refused")
