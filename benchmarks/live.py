@@ -31,6 +31,8 @@ NODES = int(os.environ.get("NODES", "5000"))
 FAULTS = int(os.environ.get("FAULTS", "100"))
 FAULT_SECONDS = 2
 PODS_A_SECOND = 10
+# Each replaces one pod at a time.
+USERS = 4
 # The kubelet's default nodeStatusReportFrequency.
 REPORT_SECONDS = 300
 SCRAPE_SECONDS = 30
@@ -183,7 +185,8 @@ async def _phases(trial: Trial, operator: Operator) -> tuple[Phase, Phase]:
         quiet = await step("faults on a quiet fleet", trial.phase())
         await step("their repairs end", trial.finish_repairs())
         await step("a driver rollout starts", trial.start_rollout())
-        async with repeating((REPORT_SECONDS / NODES, nodes.report_status), (1 / PODS_A_SECOND, nodes.replace_a_pod)):
+        users = [(USERS / PODS_A_SECOND, nodes.replace_a_pod)] * USERS
+        async with repeating((REPORT_SECONDS / NODES, nodes.report_status), *users):
             busy = await step("faults on a busy fleet", trial.phase())
             await step("their repairs end", trial.finish_repairs())
     return quiet, busy

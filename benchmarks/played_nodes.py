@@ -34,7 +34,7 @@ from gpufleet_lab.release import NAMESPACE
 
 # How long the things take that are not API requests.
 GRACE_SECONDS, RESET_SECONDS, DRIVER_SECONDS = 10, 5, 30
-WORKERS = 4
+WORKERS = 8
 
 
 class Training(NamedTuple):
@@ -63,6 +63,7 @@ class PlayedNodes:
         self._faulty: dict[str, Incident] = {}
         self._trainings: dict[str, list[Training | None]] = {}
         self._finishing: set[tuple[str, int]] = set()
+        self._replaced: dict[tuple[str, int], asyncio.Event] = {}
         self._allocations: list[Manifest] = []
         self._daemon_sets: list[Manifest] = []
         self._labels: dict[str, dict[str, str]] = {}
@@ -130,9 +131,10 @@ class PlayedNodes:
         self.done["Node status updates"] += 1
 
     async def replace_a_pod(self, _: int) -> None:
-        name = self._untouched()
-        self._finishing.add((name, self._random.randrange(2)))
-        self._controller.queue.add(name)
+        """Returns when the new pod runs, so that no backlog builds up on a slow API server."""
+        self._finishing.add(place := (self._untouched(), self._random.randrange(2)))
+        self._controller.queue.add(place[0])
+        await self._replaced.setdefault(place, asyncio.Event()).wait()
 
     async def share_gpus(self, name: str) -> None:
         """Makes the node report that it offers memory shares."""
@@ -169,6 +171,8 @@ class PlayedNodes:
         for half, training in enumerate(self._trainings[name]):
             if not (training or self._holds_by_node[name] or name in self._faulty):
                 await self._start_training(name, half)
+            if (name, half) not in self._finishing and (replaced := self._replaced.pop((name, half), None)):
+                replaced.set()
         return min(waits, default=None)
 
     def _left(self, key: str, seconds: float) -> float:
