@@ -22,8 +22,11 @@ def rule(path: str, expression: str, message: str) -> Manifest:
     return {"rule": expression, "fieldPath": path, "message": message}
 
 
-class Model(msgspec.Struct, rename="camel", omit_defaults=True):
-    """Base of all types. Those for built-in kinds have only the fields that gpufleet uses: never send one back."""
+class Model(msgspec.Struct, rename="camel", omit_defaults=True, gc=False):
+    """Base of all types. Those for built-in kinds have only the fields that gpufleet uses: never send one back.
+
+    They are trees, so the cycle collector skips them. It would pause a process that caches a large fleet.
+    """
 
 
 class Kind(NamedTuple):

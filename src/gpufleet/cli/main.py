@@ -95,6 +95,8 @@ def _root(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
+    # structlog loads rich if it can, for a renderer that is never used here. That is 5 MiB on every node.
+    sys.modules.setdefault("rich", None)  # type: ignore[arg-type]
     try:
         app()
     except FleetError as error:

@@ -7,11 +7,11 @@ they make a newly read object share its equal parts with those read before it.
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Self
+from typing import Self, TypeVar
 
 from gpufleet.api.fleetpolicy import POLICY_NAME, FleetPolicy, JobPolicy
 from gpufleet.api.gpunode import GPUNode
-from gpufleet.api.meta import Model
+from gpufleet.api.meta import Condition, Model
 from gpufleet.api.nodehold import NodeHold
 from gpufleet.fleet.model import OTHER_SLICES, nodes_of_slice
 from gpufleet.kube.client import T
@@ -20,10 +20,13 @@ from gpufleet.kube.process import Process
 from gpufleet.kube.types.core import Node
 from gpufleet.kube.types.dra import Attribute, VendorSlice
 
+V = TypeVar("V")
+
 # Values that many nodes have stay in these caches, and the rest drop out. `sys.intern` never frees one in Python 3.12.
 _text = lru_cache(4096)(str)
 _attribute = lru_cache(4096)(Attribute)
-_profiles = lru_cache(64)(dict[str, int])
+_files = lru_cache(256)(tuple[str, ...])
+_amount = lru_cache(64)(int)
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,16 @@ def shared_texts(pairs: dict[str, str]) -> dict[str, str]:
     return dict(zip(map(_text, pairs), map(_text, pairs.values()), strict=True))
 
 
+@lru_cache(256)
+def _dict_of(items: tuple[tuple[str, V], ...]) -> dict[str, V]:
+    return {_text(key): value for key, value in items}
+
+
+def _shared_dict(pairs: dict[str, V]) -> dict[str, V]:
+    """For a dictionary that is the same on many nodes."""
+    return _dict_of(tuple(pairs.items()))
+
+
 def _share_fields(item: Model, *names: str) -> None:
     for name in names:
         setattr(item, name, _text(getattr(item, name)))
@@ -103,19 +116,30 @@ def _share_fields(item: Model, *names: str) -> None:
 def share_node(node: Node) -> None:
     metadata, status = node.metadata, node.status
     metadata.labels, metadata.annotations = shared_texts(metadata.labels), shared_texts(metadata.annotations)
-    status.capacity, status.allocatable = shared_texts(status.capacity), shared_texts(status.allocatable)
+    status.capacity, status.allocatable = _shared_dict(status.capacity), _shared_dict(status.allocatable)
     _share_fields(status.node_info, "architecture", "kernel_version", "os_image")
     _share_fields(status.node_info, "container_runtime_version", "kubelet_version")
-    for condition in status.conditions:
-        _share_fields(condition, "type", "reason", "message")
+    _share_conditions(status.conditions)
+
+
+def _share_conditions(conditions: Iterable[Condition]) -> None:
+    for found in conditions:
+        found.type, found.reason, found.message = _text(found.type), _text(found.reason), _text(found.message)
 
 
 def share_gpu_node(gpu_node: GPUNode) -> None:
-    for gpu in gpu_node.status.gpus:
-        _share_fields(gpu, "pci", "device_id", "model", "driver", "driver_version")
-        gpu.device_files = tuple(map(_text, gpu.device_files))
-    if profiles := gpu_node.status.mig_profiles:
-        gpu_node.status.mig_profiles = _profiles(tuple(profiles.items()))
+    metadata, status = gpu_node.metadata, gpu_node.status
+    metadata.labels, metadata.annotations = _shared_dict(metadata.labels), _shared_dict(metadata.annotations)
+    status.mig_profiles, status.sensors = _shared_dict(status.mig_profiles), _shared_dict(status.sensors)
+    status.unknown_sources = _shared_dict(status.unknown_sources)
+    _share_fields(status, "allocator", "summary", "nvidia_driver_root")
+    _share_conditions(status.conditions)
+    for owner in metadata.owner_references:
+        _share_fields(owner, "api_version", "kind")
+    for gpu in status.gpus:
+        gpu.pci, gpu.device_id, gpu.model = _text(gpu.pci), _text(gpu.device_id), _text(gpu.model)
+        gpu.driver, gpu.driver_version = _text(gpu.driver), _text(gpu.driver_version)
+        gpu.device_files, gpu.memory_bytes = _files(gpu.device_files), _amount(gpu.memory_bytes)
 
 
 def share_slice(listing: VendorSlice) -> None:

@@ -23,7 +23,7 @@ _POD_GROUPS = (
 _UID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True, order=True, slots=True)
 class JobRef:
     """Identifies a job. All pods of one job give equal references, also after the job has restarted."""
 

@@ -13,8 +13,7 @@ import msgspec
 
 from gpufleet.api.meta import Metadata, Object
 from gpufleet.fleet.users import Occupants, RemoteUser, claim_keys, job_key
-from gpufleet.kube.client import Client, Page, T, path_of
-from gpufleet.kube.decoding import decode
+from gpufleet.kube.client import Client, T, path_of
 from gpufleet.kube.process import Process
 from gpufleet.kube.types.dra import ResourceClaim
 from gpufleet.kube.types.pod import UNFINISHED, Pod
@@ -120,8 +119,8 @@ class Occupancy:
         Without a version, an API server on an older etcd reads every pod of the cluster for each such list.
         """
         query = {"fieldSelector": f"spec.nodeName={node},{UNFINISHED}"}
-        pages = self._client.pages(Pod.KIND, "", query, not_older_than=self._pods.floor)
-        return [self._client.decode(item, Pod) async for page in pages for item in page.items or ()]
+        pages = self._client.pages(Pod, "", query, not_older_than=self._pods.floor)
+        return [pod async for page in pages for pod in page.items]
 
     def forget(self, node: str) -> None:
         if followed := self._followed.pop(node, None):
@@ -164,10 +163,10 @@ class Occupancy:
 
     async def _short_list(self, namespace: str) -> list[ResourceClaim]:
         answer = await self._client.request("GET", path_of(ResourceClaim.KIND, namespace), {"limit": str(_SHORT_LIST)})
-        page = decode(answer, Page)
+        page = self._client.decode_page(answer, ResourceClaim)
         if page.metadata.next_page:
             self._large_namespaces.add(namespace)
-        return [self._client.decode(item, ResourceClaim) for item in page.items or ()]
+        return page.items
 
     def _pod_changed(self, pod: Pod, gone: bool) -> None:
         if followed := self._followed.get(pod.spec.node_name):

@@ -6,8 +6,10 @@ It looks only at pods and leases, so it takes any claim for a GPU. `users` has t
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from gpufleet.api.lease import GPULease
 from gpufleet.api.meta import Metadata
@@ -18,7 +20,8 @@ from gpufleet.kube.client import Client
 from gpufleet.kube.informer import Informer
 from gpufleet.kube.types.pod import BOUND_PODS, Pod, PodSpec, PodStatus
 
-_NO_SPEC, _NO_STATUS = PodSpec(), PodStatus()
+_NO_METADATA, _NO_SPEC, _NO_STATUS = Metadata(), PodSpec(), PodStatus()
+_text = lru_cache(1024)(str)
 
 
 class Tenant(NamedTuple):
@@ -51,17 +54,29 @@ def clients_of(leases: Iterable[GPULease], tenant: Callable[[str], Tenant | None
 
 
 class Placement:
-    """The work that a drain would disturb. With `all_pods`, that includes the pods of jobs that use no GPU."""
+    """The work that a drain would disturb. With `all_pods`, that includes the pods of jobs that use no GPU.
+
+    `tenants` is read at the first use, since most of a rollout's decisions choose no nodes.
+    """
 
     def __init__(self, tenants: Iterable[Tenant] = (), *, all_pods: bool = False) -> None:
-        self.busy: set[str] = set()
+        self._unread, self._all_pods = tenants, all_pods
+
+    @cached_property
+    def _tenants(self) -> list[Tenant]:
+        return [tenant for tenant in self._unread if tenant.uses_gpus or self._all_pods]
+
+    @cached_property
+    def busy(self) -> set[str]:
+        return {tenant.node for tenant in self._tenants}
+
+    @cached_property
+    def nodes_of(self) -> Mapping[JobRef, set[str]]:
         nodes = defaultdict(set)
-        for node, job, uses_gpus in tenants:
-            if uses_gpus or all_pods:
-                self.busy.add(node)
-                if job:
-                    nodes[job].add(node)
-        self.nodes_of: Mapping[JobRef, set[str]] = dict(nodes)
+        for node, job, _ in self._tenants:
+            if job:
+                nodes[job].add(node)
+        return dict(nodes)
 
 
 class _CachedPod(Pod, kw_only=True):
@@ -104,7 +119,9 @@ class TenantCache:
 
     def _shrink(self, pod: _CachedPod) -> None:
         whole, pod.tenant = pod.metadata, tenant_of(pod, self.gpu_resources)
-        pod.metadata = Metadata(whole.name, whole.namespace, resource_version=whole.resource_version)
+        pod.metadata = replace(
+            _NO_METADATA, name=whole.name, namespace=_text(whole.namespace), resource_version=whole.resource_version
+        )
         pod.spec, pod.status = _NO_SPEC, _NO_STATUS
 
     def _pod_changed(self, old: _CachedPod | None, new: _CachedPod | None) -> None:

@@ -14,7 +14,7 @@ import msgspec
 
 from gpufleet.api.errors import FleetError
 from gpufleet.api.meta import Kind
-from gpufleet.kube.client import ApiError, Client, Page, T, path_of, selectors
+from gpufleet.kube.client import ApiError, Client, T, path_of, selectors
 from gpufleet.kube.decoding import decode
 
 R = TypeVar("R")
@@ -137,8 +137,8 @@ class Reader:
         body = await self.read_or_none(cls.KIND.plural, self.client.request("GET", path_of(cls.KIND, namespace), query))
         if body is None:
             return None
-        page = decode(body, Page)
-        return [self.client.decode(item, cls) for item in page.items or ()], bool(page.metadata.next_page)
+        page = self.client.decode_page(body, cls)
+        return page.items, bool(page.metadata.next_page)
 
     async def sample(
         self, cls: type[T], limit: int = MAX_OBJECTS, namespace: str = "", *, labels: str = "", fields: str = ""
@@ -190,8 +190,7 @@ class Reader:
             raise
 
     async def _objects(self, cls: type[T], query: dict[str, str]) -> builtins.list[T]:
-        page = decode(await self._from_cache(cls.KIND, query, "application/json"), Page)
-        return [self.client.decode(item, cls) for item in page.items or ()]
+        return self.client.decode_page(await self._from_cache(cls.KIND, query, "application/json"), cls).items
 
     async def _from_cache(self, kind: Kind, query: dict[str, str], accept: str) -> bytes:
         query = query | {"resourceVersion": "0"}

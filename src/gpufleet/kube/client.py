@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 from urllib.parse import quote
 
 import msgspec
@@ -16,7 +16,7 @@ from gpufleet import __version__
 from gpufleet.api.errors import FleetError
 from gpufleet.api.meta import Kind, Model, Object
 from gpufleet.kube.credentials import Credentials, load_credentials
-from gpufleet.kube.decoding import decode
+from gpufleet.kube.decoding import decode, decode_if_regular
 from gpufleet.kube.direct import DirectConnections
 from gpufleet.kube.transport import ApiError as ApiError
 from gpufleet.kube.transport import Refusal, Request
@@ -60,6 +60,11 @@ class ListMetadata(Model):
 class Page(Model):
     metadata: ListMetadata
     items: list[msgspec.Raw] | None = None
+
+
+class PageOf(Model, Generic[T]):
+    metadata: ListMetadata
+    items: list[T]
 
 
 class _Resource(Model):
@@ -248,6 +253,12 @@ class Client:
             self.on_unreadable(item)
         return item
 
+    def decode_page(self, data: bytes, cls: type[T]) -> PageOf[T]:
+        if regular := decode_if_regular(data, PageOf[cls], cls):  # type: ignore[valid-type]
+            return regular
+        page = decode(data, Page)
+        return PageOf(page.metadata, [self.decode(item, cls) for item in page.items or ()])
+
     async def discover(self, kind: Kind) -> Kind | None:
         """Returns the kind in the newest version that the API server offers, or None. It needs no RBAC rule."""
         for versioned in _in_each_version(kind):
@@ -303,14 +314,14 @@ class Client:
             raise
 
     async def pages(
-        self, kind: Kind, namespace: str, query: Query, size: int = PAGE_SIZE, not_older_than: str = ""
-    ) -> AsyncIterator[Page]:
+        self, cls: type[T], namespace: str, query: Query, size: int = PAGE_SIZE, not_older_than: str = ""
+    ) -> AsyncIterator[PageOf[T]]:
         """Lists in pages. With `not_older_than`, the API server's cache answers if it can reach that version."""
         query = {**query, "limit": str(min(size, PAGE_SIZE))}
         start = {"resourceVersion": not_older_than, "resourceVersionMatch": "NotOlderThan"} if not_older_than else {}
         while True:
             try:
-                page = decode(await self._request_kind("GET", kind, [namespace], {**query, **start}), Page)
+                page = self.decode_page(await self._request_kind("GET", cls.KIND, [namespace], query | start), cls)
             except ApiError as error:
                 if "resourceVersion" not in start or error.status != HTTPStatus.GATEWAY_TIMEOUT:
                     raise
@@ -338,9 +349,9 @@ class Client:
 
     async def each(self, cls: type[T], namespace: str = "", *, labels: str = "", fields: str = "") -> AsyncIterator[T]:
         """Lists objects, with one page in memory at a time."""
-        async for page in self.pages(cls.KIND, namespace, selectors(labels, fields)):
-            for item in page.items or ():
-                yield self.decode(item, cls)
+        async for page in self.pages(cls, namespace, selectors(labels, fields)):
+            for item in page.items:
+                yield item
 
     async def list(self, cls: type[T], namespace: str = "", *, labels: str = "", fields: str = "") -> list[T]:
         return [item async for item in self.each(cls, namespace, labels=labels, fields=fields)]
@@ -348,8 +359,8 @@ class Client:
     async def pick(self, cls: type[T], namespace: str = "", *, labels: str = "", fields: str = "") -> Sequence[T]:
         """Lists a few objects among very many, such as one node's pods. It is as current as `list`, but cheaper."""
         version = await self.floor(cls.KIND, namespace)
-        pages = self.pages(cls.KIND, namespace, selectors(labels, fields), not_older_than=version)
-        return [self.decode(item, cls) async for page in pages for item in page.items or ()]
+        pages = self.pages(cls, namespace, selectors(labels, fields), not_older_than=version)
+        return [item async for page in pages for item in page.items]
 
     async def create(self, cls: type[T], manifest: Body, *, dry_run: bool = False) -> T:
         where = [manifest["metadata"].get("namespace", "")]

@@ -9,7 +9,7 @@ from prometheus_client import Counter, Gauge, Histogram
 
 from gpufleet.api.errors import FleetError
 from gpufleet.kube.client import ApiError
-from gpufleet.kube.telemetry import tracer
+from gpufleet.kube.telemetry import span
 from gpufleet.support.backoff import backoff_seconds
 from gpufleet.support.clock import SYSTEM_CLOCK, Clock, Timer
 
@@ -105,10 +105,7 @@ class Controller:
         while not worker.cancelling():
             key = await self.queue.take()
             try:
-                with (
-                    duration.time(),
-                    tracer.start_as_current_span(self._name, attributes={"key": key}),
-                ):
+                with duration.time(), span(self._name, key=key):
                     again_in = await self._reconcile(key)
             except Exception as error:
                 self._report(key, error)

@@ -62,6 +62,15 @@ def decode(data: bytes | msgspec.Raw, cls: type[R]) -> R:
         return _read_document(_parse(bytes(data)), cls)
 
 
+def decode_if_regular(data: bytes, cls: type[R], has: type[Object]) -> R | None:
+    """Decodes a document that `has` objects of a type in one pass. Returns None if any of them needs `decode`."""
+    with suppress(*_REFUSALS):
+        if not (_decoder(has)[1] and _EXTREME_YEAR.search(data)):
+            decoded: R = _decoder(cls)[0].decode(data)  # type: ignore[arg-type]
+            return decoded
+    return None
+
+
 def _read_document(document: dict[str, Any], cls: type[R]) -> R:
     unreadable: list[str] = []
     decoded: R = _read(document, cls, "", unreadable)

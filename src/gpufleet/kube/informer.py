@@ -117,6 +117,7 @@ class Informer(Generic[T]):
         self._version = ""
         self._progress = asyncio.Event()
         self._heard_at = time.monotonic()
+        self._last_contact = _last_contact.labels(self.kind.name)
 
     def get(self, key: str) -> T | None:
         """Returns the object with this `name` or `namespace/name`."""
@@ -198,8 +199,8 @@ class Informer(Generic[T]):
     async def _list(self) -> None:
         version = await self._client.floor(self.kind, self._namespace) if self.kind == Pod.KIND and self._query else ""
         gone, added = set(self._objects), {}
-        async for page in self._client.pages(self.kind, self._namespace, self._query, LIST_PAGE_SIZE, version):
-            for item in map(self._decode, page.items or ()):
+        async for page in self._client.pages(self._cls, self._namespace, self._query, LIST_PAGE_SIZE, version):
+            for item in page.items:
                 old = self._objects.get(key := item.key)
                 gone.discard(key)
                 if old and old.metadata == item.metadata:
@@ -210,8 +211,6 @@ class Informer(Generic[T]):
                     self._store(key, item if self._keep(item) else None)
                 elif self._keep(item):
                     added[key] = item
-            # The raw items would keep this page in memory while the next is read.
-            page.items = None
         for key in gone:
             self._store(key, None)
         for key, item in added.items():
@@ -277,7 +276,7 @@ class Informer(Generic[T]):
     def _advance(self, version: str) -> None:
         self._version = version
         self._heard_at = time.monotonic()
-        _last_contact.labels(self.kind.name).set_to_current_time()
+        self._last_contact.set_to_current_time()
         self._progress.set()
 
 

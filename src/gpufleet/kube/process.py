@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import signal
+from asyncio.sslproto import SSLProtocol
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -122,6 +123,8 @@ def run_process(name: str, options: ProcessOptions, main: Callable[[Process], Aw
     # Caches are large and hold no cycles. At the default of 700 the collector goes over them again and again.
     gc.freeze()
     gc.set_threshold(10_000)
+    # Each TLS connection has a buffer of this size, 256 KiB by default, and a process has a connection for each watch.
+    SSLProtocol.max_size = 32 * 1024
     configure_logs(options.log_level)
     configure_traces(name)
     try:

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 import structlog
 from opentelemetry import trace
@@ -13,6 +13,12 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 tracer = trace.get_tracer("gpufleet")
 _W3C = TraceContextTextMapPropagator()
+
+
+def span(name: str, **attributes: str) -> AbstractContextManager[object]:
+    """Starts a span if traces are exported. Even one that goes nowhere costs as much as a short reconcile."""
+    exported = not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+    return tracer.start_as_current_span(name, attributes=attributes) if exported else nullcontext()
 
 
 def continue_trace(

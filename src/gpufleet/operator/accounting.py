@@ -3,7 +3,6 @@
 These come from the operator because a node that is dead, or that reboots, cannot report them.
 """
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import timedelta
@@ -19,6 +18,7 @@ from gpufleet.api.history import QUARANTINE_SOURCE
 from gpufleet.api.nodehold import Priority, Scope
 from gpufleet.fleet.caches import Fleet
 from gpufleet.fleet.model import NOT_READY_PATIENCE, NodeModel
+from gpufleet.kube.types.core import Node
 from gpufleet.support.clock import Clock
 
 # A fault is exported for this long after its end, so that Prometheus gets it even after an outage of its own.
@@ -89,14 +89,15 @@ class AccountingMetrics(Collector):
             "gpufleet_fault_last_open_timestamp_seconds", "When a fault ended, or now if it is open.", labels=labels
         )
         for gpu_node in fleet.gpu_nodes.all():
-            name = gpu_node.name
-            model = NodeModel(name, fleet.nodes.get(name), gpu_node, fleet.holds_by_node[name], now=now)
-            for gpu_model, count in Counter(gpu.model for gpu in model.gpus).items():
-                owned.add_metric((name, gpu_model), count)
-            if model.incidents or model.holds or model.cordoned or any(gpu.reason for gpu in model.gpus):
-                for gpu in model.gpus:
-                    if loss := loss_of(model, gpu):
-                        lost.add_metric((name, gpu.model, gpu.uuid, loss.state, str(loss.usable).lower()), 1)
+            node, models = fleet.nodes.get(name := gpu_node.name), [gpu.model for gpu in gpu_node.status.gpus]
+            for gpu_model in dict.fromkeys(models):
+                owned.add_metric((name, gpu_model), models.count(gpu_model))
+            if node and self._is_in_full_service(node, gpu_node):
+                continue
+            model = NodeModel(name, node, gpu_node, fleet.holds_by_node[name], now=now)
+            for gpu in model.gpus:
+                if loss := loss_of(model, gpu):
+                    lost.add_metric((name, gpu.model, gpu.uuid, loss.state, str(loss.usable).lower()), 1)
             for incident, detected_at in self._faults(model, gpu_node):
                 began, is_open = (incident.began or incident.first_seen).timestamp(), incident.cleared_at is None
                 values = (name, incident.where, incident.title, f"{began:.3f}", _card(model, incident))
@@ -104,6 +105,12 @@ class AccountingMetrics(Collector):
                 last_open.add_metric((*values, str(is_open).lower()), (incident.cleared_at or now).timestamp())
         yield GaugeMetricFamily("gpufleet_fleet_gpus", "All GPUs.", sum(sample.value for sample in owned.samples))
         yield from (owned, lost, detected, last_open)
+
+    def _is_in_full_service(self, node: Node, gpu_node: GPUNode) -> bool:
+        """Most nodes are, and a scrape pauses all controllers, so it spends little on them."""
+        name, status = node.name, gpu_node.status
+        marked = node.spec.unschedulable or name in self._fleet.holds_by_node or name in self._detected
+        return node.ready and not (marked or status.incidents or any(gpu.reason for gpu in status.gpus))
 
     def _faults(self, model: NodeModel, gpu_node: GPUNode) -> Iterator[tuple[Incident, float]]:
         """Yields each open or recent fault, with the time of its detection."""

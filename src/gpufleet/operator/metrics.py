@@ -39,10 +39,10 @@ class FleetMetrics(Collector):
             "gpufleet_health_source_unknown", "1 for each health source that cannot be read.", labels=["node", "source"]
         )
         for gpu_node in fleet.gpu_nodes.all():
-            name = gpu_node.name
-            if not gpu_node.status.gpus:
+            status, node = gpu_node.status, fleet.nodes.get(name := gpu_node.name)
+            if not status.gpus or (node and node.ready and not (status.incidents or status.unknown_sources)):
                 continue
-            model = NodeModel(name, fleet.nodes.get(name), gpu_node, fleet.holds_by_node[name])
+            model = NodeModel(name, node, gpu_node, fleet.holds_by_node[name])
             kinds = Counter(
                 (found.subject, found.source, found.code, found.action, "degraded" if found.degraded else "fatal")
                 for found in model.incidents

@@ -23,6 +23,9 @@ WORKERS = 4
 # An upgrade restarts gpufleet's pod on every node, and that should not cost each node two writes.
 UNKNOWN_AFTER_SECONDS = 30
 MOST_NAMED = 4
+# The cached pods share these, to save memory.
+_NONE: dict[str, str] = {}
+_SPEC, _READY, _NOT_READY = PodSpec(), PodStatus(conditions=(Condition("Ready", "True"),)), PodStatus()
 
 
 def wanted_condition(model: NodeModel) -> Condition | None:
@@ -52,9 +55,8 @@ def _few(faults: Iterable[str]) -> str:
 
 
 def _keep_node_and_readiness(pod: Pod) -> None:
-    pod.metadata.labels, pod.metadata.annotations, pod.metadata.owner_references = {}, {}, ()
-    ready = (Condition("Ready", "True"),) if pod.ready else ()
-    pod.spec, pod.status = PodSpec(node_name=pod.spec.node_name), PodStatus(conditions=ready)
+    pod.metadata.labels, pod.metadata.annotations, pod.metadata.owner_references = _NONE, _NONE, ()
+    pod.spec, pod.status = replace(_SPEC, node_name=pod.spec.node_name), _READY if pod.ready else _NOT_READY
 
 
 class NodeConditions:

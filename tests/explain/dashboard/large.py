@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import msgspec
 
-from gpufleet.kube.client import ListMetadata, Page
+from gpufleet.kube.client import ListMetadata, PageOf
 from gpufleet.kube.decoding import decode
 from tests.explain.fleet import READY, inventory
 
@@ -51,10 +51,14 @@ class LargeFleet:
 
     async def request(self, *_, **__):
         """Only the list of Slurm sites is read in this way, and there are none."""
-        return b'{"metadata": {}}'
+        return b'{"metadata": {}, "items": []}'
 
-    async def pages(self, kind, *_):
-        yield Page(ListMetadata("1"), [msgspec.json.encode(each) for each in self._objects.get(kind.plural, ())])
+    def decode_page(self, data, cls):
+        return decode(data, PageOf[cls])
+
+    async def pages(self, cls, *_):
+        listed = self._objects.get(cls.KIND.plural, ())
+        yield PageOf(ListMetadata("1"), [decode(msgspec.json.encode(each), cls) for each in listed])
 
     @asynccontextmanager
     async def stream(self, method, path, *_, **__):

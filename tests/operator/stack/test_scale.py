@@ -189,5 +189,5 @@ async def test_etcd_answers_where_the_cache_cannot_reach_the_version(client, mon
     monkeypatch.setattr(client_module, "MAX_THROTTLED_ATTEMPTS", 0)
     pod = await client.create(Pod, objects.pod(node := unique("quiet"), node))
     future = str(int(pod.metadata.resource_version) + 10**6)
-    pages = client.pages(Pod.KIND, "", {"fieldSelector": f"spec.nodeName={node}"}, not_older_than=future)
+    pages = client.pages(Pod, "", {"fieldSelector": f"spec.nodeName={node}"}, not_older_than=future)
     assert [len(page.items) async for page in pages] == [1]

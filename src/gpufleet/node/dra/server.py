@@ -13,7 +13,7 @@ from prometheus_client import Counter, Histogram
 
 from gpufleet.api.errors import FleetError
 from gpufleet.api.health import Health
-from gpufleet.kube.telemetry import tracer
+from gpufleet.kube.telemetry import span
 from gpufleet.node.dra import protocol
 from gpufleet.node.dra.proto import dra_pb2, health_pb2, registration_pb2
 
@@ -164,7 +164,7 @@ async def _for_each_claim(
         try:
             if not _UID.fullmatch(claim.uid):
                 raise FleetError(f"{claim.uid!r} is not a UID")
-            with tracer.start_as_current_span(call, attributes={"claim": key}):
+            with span(call, claim=key):
                 await serve(claim, result)
         except (FleetError, OSError) as error:
             # The kubelet takes an empty error for success, and a TimeoutError has no text.

@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
+from functools import lru_cache
 from typing import NamedTuple, Self
 
 from gpufleet.api.budgets import LABEL_KEY_PATTERN, SHARE_PATTERN, NodeBudget, Priority, Window, nodes_in
@@ -28,6 +29,11 @@ class Domain(NamedTuple):
     # The value of the topology label. A node that lacks the label has its own name in `node` instead.
     value: str = ""
     node: str = ""
+
+
+@lru_cache(1024)
+def _shared(domains: tuple[Domain, ...]) -> tuple[Domain, ...]:
+    return domains
 
 
 def has_gpus(node: Node, gpu_node: GPUNode | None, has_slices: bool, gpu_resources: Sequence[str]) -> bool:
@@ -110,7 +116,7 @@ class Limits:
             if self._selects(budget, f"spec.budgets[{index}]", labels):
                 value = labels.get(budget.topology_key) if budget.topology_key else ""
                 domains.append(Domain(index, node=name) if value is None else Domain(index, value))
-        return tuple(domains)
+        return _shared(tuple(domains))
 
     def _selects(self, entry: NodeBudget | Window, field: str, labels: Labels) -> bool:
         # Nobody knows which nodes a bad selector was meant to protect, so it protects all.

@@ -186,6 +186,9 @@ class Repairs:
     async def _reconcile(self, node: str) -> float | None:
         view = self._view(node)
         self.warnings.observe(node, view)
+        if view.quiet:
+            self._errands.keep_only(node, set())
+            return None
         if not view.readable:
             return None  # Its fences, holds and Jobs stay as they are.
         times: list[datetime | None] = []

@@ -11,13 +11,14 @@ from gpufleet.api.nodehold import BlockerReason, Evacuation, NodeHold
 from gpufleet.api.repair import RepairPhase, Step
 from gpufleet.fleet.cards import cards_of
 from gpufleet.fleet.jobs import event_targets
+from gpufleet.fleet.occupancy import read_occupants
 from gpufleet.fleet.remote import look_up_users
 from gpufleet.fleet.users import Occupants, claim_keys, find_usage
 from gpufleet.kube.client import ApiError, Client
 from gpufleet.kube.controller import Controller
 from gpufleet.kube.events import record_event
 from gpufleet.kube.types.dra import ResourceClaim
-from gpufleet.kube.types.pod import UNFINISHED, Pod
+from gpufleet.kube.types.pod import Pod
 from gpufleet.operator.repair import evacuation
 from gpufleet.operator.repair.triggers import repairable
 from gpufleet.operator.repair.view import NodeView
@@ -169,14 +170,9 @@ class UserWarnings:
         return RECHECK_SECONDS if self._due(node, self._view_of(node)) == due else 0
 
     async def _occupants(self, node: str) -> Occupants:
-        listed = await self._client.pick(Pod, fields=f"spec.nodeName={node},{UNFINISHED}")
-        pods = [pod for pod in listed if not pod.deleting]
-        claims = {}
-        for key in {key for pod in pods for key in claim_keys(pod)}:
-            namespace, _, name = key.partition("/")
-            if claim := await self._client.get(ResourceClaim, name, namespace):
-                claims[key] = claim
-        return Occupants(pods, claims, await look_up_users(self._client, node))
+        found = await read_occupants(self._client, node)
+        pods = [pod for pod in found.pods if not pod.deleting]
+        return Occupants(pods, found.claims, await look_up_users(self._client, node))
 
     async def _warn(self, pod: Pod, reason: str, note: str) -> None:
         await record_event(self._client, pod, reason, note, warning=True)

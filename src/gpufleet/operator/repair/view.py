@@ -31,7 +31,8 @@ LABELS = {ACTION_LABEL: FEATURE}
 
 def unknown_actions(plan: GPURecoveryPlan) -> list[str]:
     """Returns the ladder's actions that this release lacks. A CRD from a newer release may have accepted them."""
-    return [rung.action for rung in plan.spec.ladder if rung.action not in action_names()]
+    known = action_names()
+    return [rung.action for rung in plan.spec.ladder if rung.action not in known]
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,14 @@ class NodeView:
     def current(self) -> bool:
         """Whether the GPUNode describes the boot that the kubelet is in."""
         return bool(self.node and self.boot_id and self.node.status.node_info.boot_id in ("", self.boot_id))
+
+    @property
+    def quiet(self) -> bool:
+        """Whether the node has no fault, and nothing that a repair has left. Then there is nothing to decide."""
+        tainted = any(device.taints for listed in self.slices for device in listed.spec.devices)
+        faulty = tainted or (self.gpu_node and self.gpu_node.status.incidents) or (self.node and not_ready(self.node))
+        ours = (hold for hold in self.holds if ACTION_LABEL in hold.metadata.labels)
+        return not (faulty or self.repairs or self.taint_rules or self.jobs or self.pods or any(ours))
 
     @property
     def readable(self) -> bool:

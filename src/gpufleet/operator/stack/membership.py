@@ -5,7 +5,7 @@ The record is an annotation on the Node, written in the same patch as the labels
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 from enum import Enum, StrEnum, auto
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import msgspec
@@ -80,8 +80,13 @@ def record_annotation(vendor: Vendor) -> str:
 
 
 def record_of(node: Node, vendor: Vendor) -> Record | None:
-    if (text := node.metadata.annotations.get(record_annotation(vendor))) is None:
-        return None
+    """Nodes with equal records share one, so copy it before you change it."""
+    text = node.metadata.annotations.get(record_annotation(vendor))
+    return None if text is None else _parse_record(text)
+
+
+@lru_cache(64)
+def _parse_record(text: str) -> Record:
     try:
         return msgspec.json.decode(text, type=Record)
     except msgspec.DecodeError:
@@ -161,11 +166,13 @@ def place_of(
     holder = node.metadata.labels.get(member_label(vendor))
     if holder == stack.name:
         record = record_of(node, vendor)
-        matched_before = record is not None and record.selector == selector_digest(stack)
         # Missing labels may only mean that discovery is down. A GPUNode that lists no such GPU is proof.
         emptied = gpu_node and gpu_node.status.boot_id and not any(gpu.vendor is vendor for gpu in gpu_node.status.gpus)
         gone = emptied and not has_gpus(vendor, node, gpu_node)
-        if stack.deleting or gone or not selects(stack, node, matched_before=matched_before):
+        selected = selects(stack, node) or (
+            record and record.selector == selector_digest(stack) and selects(stack, node, matched_before=True)
+        )
+        if stack.deleting or gone or not selected:
             return Place(Standing.LEAVING)
         return Place(Standing.MEMBER, _operator_on(node, vendor, rivals))
     if stack.deleting or not (selects(stack, node) and has_gpus(vendor, node, gpu_node)):

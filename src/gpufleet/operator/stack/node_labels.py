@@ -51,7 +51,7 @@ def member_patch(view: NodeView, assigned: Assignment) -> Manifest:
     added = {key: value for key, value in view.record.added.items() if key not in labels} | missing
     record = replace(
         assigned.record,
-        selector=selector_digest(stack),
+        selector=view.site.once(selector_digest, lambda: selector_digest(stack)),
         driver_label=driver_label,
         chosen=chosen,
         added={key: value for key, value in added.items() if not key.startswith(vendor_stack(vendor).switch_prefixes)},

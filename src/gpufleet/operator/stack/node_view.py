@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from functools import cached_property
 
 from msgspec.structs import replace
+from propcache import cached_property
 
 from gpufleet.api.gpunode import GPU, GPUNode, Subject
 from gpufleet.api.health import Health

@@ -10,17 +10,13 @@ from gpufleet.api.names import Vendor
 from gpufleet.api.stack import labels
 
 
-class _Slim(Model, gc=False):
-    pass
-
-
 class _PodLabels(msgspec.Struct, frozen=True, gc=False):
     stack: str = field(default="", name=labels.STACK)
     operand: str = field(default="", name=labels.OPERAND)
     revision: str = field(default="", name=labels.REVISION)
 
 
-class _PodMetadata(_Slim):
+class _PodMetadata(Model):
     name: str = ""
     namespace: str = ""
     uid: str = ""
@@ -29,32 +25,32 @@ class _PodMetadata(_Slim):
     labels: _PodLabels = field(default_factory=_PodLabels)
 
 
-class _PodSpec(_Slim):
+class _PodSpec(Model):
     node_name: str = ""
     node_selector: dict[str, str] = {}
-    resource_claims: tuple[_Slim, ...] = ()
+    resource_claims: tuple[Model, ...] = ()
 
 
-class _Waiting(_Slim):
+class _Waiting(Model):
     reason: str = ""
 
 
-class _State(_Slim):
+class _State(Model):
     waiting: _Waiting | None = None
 
 
-class _Container(_Slim):
+class _Container(Model):
     name: str
     ready: bool = False
     state: _State | None = None
 
 
-class _Condition(_Slim):
+class _Condition(Model):
     type: str
     status: str
 
 
-class _PodStatus(_Slim, omit_defaults=True):
+class _PodStatus(Model):
     conditions: tuple[_Condition, ...] = ()
     init_container_statuses: tuple[_Container, ...] = ()
     container_statuses: tuple[_Container, ...] = ()

@@ -1,6 +1,7 @@
 """Finds a node's OS, kernel and runtime, from Node Feature Discovery's labels or the kubelet's report. No I/O."""
 
 import re
+from functools import lru_cache
 
 import msgspec
 
@@ -72,8 +73,13 @@ def system_of(node: Node, release: Release) -> System:
 
 
 def stored_release(node: Node) -> Release | None:
+    return _decode(node.metadata.annotations.get(RELEASE_ANNOTATION, ""))
+
+
+@lru_cache(64)
+def _decode(text: str) -> Release | None:
     try:
-        return msgspec.json.decode(node.metadata.annotations.get(RELEASE_ANNOTATION, ""), type=Release)
+        return msgspec.json.decode(text, type=Release)
     except msgspec.DecodeError:
         return None
 

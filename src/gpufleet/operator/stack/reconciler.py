@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Collection
 from functools import partial
 from http import HTTPStatus
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -254,9 +255,17 @@ class StackReconciler:
             return bool(serving) or any(behind)
         if not item.metadata.labels.get(REVISION):
             return item.name in serving
-        nodes = filter(None, map(self._context.fleet.nodes.get, summaries))
-        labels = (node.metadata.labels | lost_labels(node, stack.vendor, [stack.name]) for node in nodes)
-        return any(runs_driver_on(item, node_labels) for node_labels in labels)
+
+        def runs_on(name: str) -> bool:
+            node = self._context.fleet.nodes.get(name)
+            return bool(
+                node and runs_driver_on(item, node.metadata.labels | lost_labels(node, stack.vendor, [stack.name]))
+            )
+
+        # The summaries may lag, so they only say where to look first.
+        revision = item.metadata.labels[REVISION]
+        likely = (name for name, node in summaries.data.items() if node.revision == revision)
+        return any(map(runs_on, chain(likely, summaries)))
 
     async def _label_namespace(self, stack: GPUStack, labels: dict[str, str]) -> None:
         """Applies the labels as this stack's own field manager, so a label stays while any stack wants it."""

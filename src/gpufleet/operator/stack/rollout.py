@@ -203,7 +203,7 @@ def states_of(summaries: Mapping[str, NodeSummary]) -> dict[str, NodeState]:
     """Returns each node's state. A new fault counts as a failure only while other nodes could still be spared."""
     states = {name: node.state for name, node in summaries.items() if node.state}
     if {NodeState.PENDING, NodeState.WORKING} & set(states.values()):
-        states |= {name: NodeState.FAILED for name in states if summaries[name].new_fault}
+        states |= {name: NodeState.FAILED for name, node in summaries.items() if node.new_fault and node.state}
     return states
 
 
@@ -226,7 +226,7 @@ def plan_rollout(
     """`holds` are the stack's own. No node starts while `batcher` is None, which means that the pods are not known."""
     if not summaries.in_rollout:
         return RolloutDecision(Gate.OPEN, StackReason.CURRENT)
-    upgrade, states = stack.spec.upgrade, states_of(summaries)
+    upgrade, states = stack.spec.upgrade, states_of(summaries.data)
     pace = pace_of(upgrade, len(summaries))
     pending = [name for name, state in states.items() if state is NodeState.PENDING]
     if not pending and NodeState.WORKING not in states.values():
@@ -235,7 +235,7 @@ def plan_rollout(
         if step.verdict is Verdict.HALT:
             return RolloutDecision(Gate.STOP, StackReason.HALTED, step.message)
         return RolloutDecision(Gate.OPEN, StackReason.CURRENT)
-    queue = next_in_line(pending, summaries, NodeState.WORKING in states.values())
+    queue = next_in_line(pending, summaries.data, NodeState.WORKING in states.values())
     started = {name: state for name, state in states.items() if state is not NodeState.PENDING}
     started |= {f"{name} (since removed)": NodeState.FAILED for name in replaced_failures(stack, summaries)}
     closing = (hold for hold in holds if hold.spec.scope is Scope.CLOSE and not hold.deleting)
