@@ -35,7 +35,7 @@ async def read_idle(prometheus: Prometheus, statuses: Mapping[str, NodeStatus], 
         async with asyncio.timeout(ANSWER_SECONDS):
             states = await prometheus.query(f"sum by (state) ({prometheus.select(NODES)})", now)
             idle = await prometheus.query(f"{prometheus.select(IDLE_SINCE)} <= {earlier:.0f}", now)
-            reaches_back = idle or await prometheus.query(prometheus.select(FLEET), earlier)
+            reaches_back = idle or await prometheus.query(f"last_over_time({prometheus.select(FLEET)}[1h])", earlier)
     except FleetError as error:
         return IdleGPUs(None, str(error))
     except TimeoutError:

@@ -77,7 +77,7 @@ function scopeOf({ priorities = [], nodeSelector = {} }) {
 }
 
 function maintenanceWindow({ field, spec, start, end, open, problem }) {
-  const title = problem ? field : !open ? clockTime(start) : end ? `Until ${clockTime(end)}` : "No end in sight";
+  const title = problem ? field : !open ? clockTime(start) : end ? `Until ${clockTime(end)}` : "Open now";
   const when = open ? end && ["closes in ", until(end)] : !problem && ["opens in ", until(start)];
   const schedule = `${spec.schedule} in ${spec.timeZone ?? "UTC"}, for ${exactDuration(spec.durationSeconds)}`;
   return el("div.entry", { "data-key": field },
