@@ -24,7 +24,7 @@ HEAVY = {
 }
 RUN_AND_LIST_MODULES = """
 import atexit, sys
-atexit.register(lambda: print(*sys.modules, file=sys.stderr))
+atexit.register(lambda: print(*filter(sys.modules.get, list(sys.modules)), file=sys.stderr))
 from gpufleet.cli.main import main
 main()
 """

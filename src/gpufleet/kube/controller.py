@@ -59,6 +59,8 @@ class WorkQueue:
     async def take(self) -> str:
         key = await self._ready.get()
         self._wanted.remove(key)
+        if not self._wanted:
+            self._wanted.clear()  # Only this frees the table, which a whole fleet's keys have enlarged.
         self._in_hand.add(key)
         return key
 

@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from http import HTTPStatus
 from typing import Generic
 
@@ -25,7 +26,7 @@ DEAD_AFTER_IDLE_PERIODS = 3
 CATCH_UP_SECONDS = 10.0
 ABSENT_POLL_SECONDS = 10.0
 # A Node is some 30 kB, and a page of them is in memory twice while it is read.
-LIST_PAGE_SIZE = 200
+LIST_PAGE_SIZE = 100
 _last_contact = Gauge(
     "gpufleet_watch_last_contact_timestamp_seconds", "When a watch last heard from the API server.", ["kind"]
 )
@@ -117,11 +118,10 @@ class Informer(Generic[T]):
         self._version = ""
         self._progress = asyncio.Event()
         self._heard_at = time.monotonic()
-        self._last_contact = _last_contact.labels(self.kind.name)
 
     def get(self, key: str) -> T | None:
         """Returns the object with this `name` or `namespace/name`."""
-        return self._objects.get(key)
+        return self._objects.get(key.removeprefix(f"{self._namespace}/"))
 
     def all(self) -> list[T]:
         return list(self._objects.values())
@@ -201,7 +201,7 @@ class Informer(Generic[T]):
         gone, added = set(self._objects), {}
         async for page in self._client.pages(self._cls, self._namespace, self._query, LIST_PAGE_SIZE, version):
             for item in page.items:
-                old = self._objects.get(key := item.key)
+                old = self._objects.get(key := self._key_of(item))
                 gone.discard(key)
                 if old and old.metadata == item.metadata:
                     continue
@@ -247,8 +247,12 @@ class Informer(Generic[T]):
             return
         item = self._decode(event.object)
         self._shrink(item)
-        self._store(item.key, item if event.type != "DELETED" and self._keep(item) else None)
+        self._store(self._key_of(item), item if event.type != "DELETED" and self._keep(item) else None)
         self._advance(item.metadata.resource_version)
+
+    def _key_of(self, item: T) -> str:
+        """Within one namespace the name is enough, and the object has that text already."""
+        return item.metadata.name if self._namespace else item.key
 
     def _decode(self, raw: msgspec.Raw) -> T:
         return self._client.decode(raw, self._cls)
@@ -272,6 +276,11 @@ class Informer(Generic[T]):
             index.update(key, old, new)
         for on_change in self._subscribers:
             on_change(old, new)
+
+    @cached_property
+    def _last_contact(self) -> Gauge:
+        """It is created at the first contact, since a value of 0 would look like a stale watch."""
+        return _last_contact.labels(self.kind.name)
 
     def _advance(self, version: str) -> None:
         self._version = version

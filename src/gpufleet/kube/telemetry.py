@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 
 import structlog
 from opentelemetry import trace
@@ -17,8 +18,12 @@ _W3C = TraceContextTextMapPropagator()
 
 def span(name: str, **attributes: str) -> AbstractContextManager[object]:
     """Starts a span if traces are exported. Even one that goes nowhere costs as much as a short reconcile."""
-    exported = not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
-    return tracer.start_as_current_span(name, attributes=attributes) if exported else nullcontext()
+    return tracer.start_as_current_span(name, attributes=attributes) if _has_endpoint() else nullcontext()
+
+
+@cache
+def _has_endpoint() -> bool:
+    return bool(os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT") or os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"))
 
 
 def continue_trace(
@@ -61,7 +66,7 @@ def configure_logs(level: str) -> None:
 
 def configure_traces(service: str) -> None:
     """Exports over OTLP/HTTP when the standard variables name an endpoint. Otherwise the SDK is never loaded."""
-    if not (os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT") or os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")):
+    if not _has_endpoint():
         return
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
     from opentelemetry.sdk.resources import Resource

@@ -1,6 +1,6 @@
 """The caches and the state that the stack controllers share. After a restart, all of it is rebuilt from the API."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from gpufleet.api.stack.labels import STACK
@@ -48,9 +48,17 @@ class StackContext:
         self.states: dict[str, StackState] = {}
         self.stacks = Informer(client, GPUStack)
         self.objects = StackObjects(client, namespace, self.stacks, wake_stack)
-        self.pods = Informer(client, OperandPod, namespace, labels=STACK, fields=UNFINISHED, shrink=OperandPod.share)
+        self.pods = Informer(client, OperandPod, namespace, labels=STACK, fields=UNFINISHED, shrink=self._share)
         self.pods_by_node = self.pods.index(lambda pod: [pod.spec.node_name])
-        self.pods_by_stack = self.pods.index(lambda pod: [pod.metadata.labels.stack])
+
+    def _share(self, pod: OperandPod) -> None:
+        pod.share()
+        if node := self.fleet.nodes.get(pod.spec.node_name):
+            pod.spec.node_name = node.name
+
+    def pods_of(self, stack: str) -> Iterator[OperandPod]:
+        """Goes through all operands. An index would cost memory all the time, for what only a removal needs."""
+        return (pod for pod in self.pods.all() if pod.metadata.labels.stack == stack)
 
     def view(self, site: Site, node: Node) -> NodeView | None:
         fleet, name = self.fleet, node.name

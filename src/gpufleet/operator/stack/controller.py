@@ -130,10 +130,14 @@ class StackController:
 
     def _start_watching(self) -> None:
         """Starts the watches when the first stack appears, so that a cluster without stacks pays nothing."""
-        context, wake = self._context, self._nodes.wake
+        context = self._context
+
+        def wake(node: str) -> None:
+            # The first lists wake nothing, because every node is reconciled once its stack has been accepted.
+            if context.states:
+                self._nodes.wake(node)
 
         def pod_changed(old: OperandPod | None, new: OperandPod | None) -> None:
-            # The first list wakes nothing, because every node is reconciled once its stack has been accepted.
             if context.pods.synced.is_set() and (pod := new or old):
                 wake(pod.spec.node_name)
                 if new is None:

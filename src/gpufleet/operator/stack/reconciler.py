@@ -239,7 +239,7 @@ class StackReconciler:
             operand = daemon_set.metadata.labels.get(OPERAND, "")
             if operand in wanted or not operand.endswith(_PLUGINS):
                 continue
-            pods = self._context.pods_by_stack[daemon_set.metadata.labels[STACK]]
+            pods = self._context.pods_of(daemon_set.metadata.labels[STACK])
             nodes = {pod.spec.node_name for pod in pods if pod.metadata.labels.operand == operand and not pod.deleting}
             for node in sorted(filter(None, nodes), key=lambda name: (name != self._busy_node, name)):
                 if users := await self._nodes.gpu_users(node):
@@ -325,7 +325,7 @@ class StackReconciler:
             message = "waiting for the stack's pods and objects to be deleted"
             self._objects.want_nothing(stack)
             stopped = await self._objects.prune(stack, lambda item: item.KIND.name not in _WORKLOADS)
-            idle = stopped and stack.name not in self._context.pods_by_stack
+            idle = stopped and not any(self._context.pods_of(stack.name))
             if idle and await self._objects.prune(stack, lambda _: False):
                 if stack.spec.nvidia is not None:
                     await self._delete_validator_pods()
