@@ -23,12 +23,21 @@ _log = structlog.get_logger()
 
 
 class WorkQueue:
-    """First in, first out. A key waits at most once, and no two workers have it at the same time."""
+    """First in, first out. A key waits at most once, and no two workers have it at the same time.
 
-    def __init__(self, max_backoff_seconds: float = 60, clock: Clock = SYSTEM_CLOCK) -> None:
+    A key for which `is_bulk` is true when it is added waits in a line of its own.
+    """
+
+    def __init__(
+        self,
+        max_backoff_seconds: float = 60,
+        clock: Clock = SYSTEM_CLOCK,
+        is_bulk: Callable[[str], bool] = lambda _: False,
+    ) -> None:
         self._clock = clock
         self._max_backoff_seconds = max_backoff_seconds
-        self._ready: asyncio.Queue[str] = asyncio.Queue()
+        self._is_bulk = is_bulk
+        self._lines: dict[bool, asyncio.Queue[str]] = {False: asyncio.Queue(), True: asyncio.Queue()}
         self._wanted: set[str] = set()
         self._in_hand: set[str] = set()
         self._timers: dict[str, tuple[float, Timer]] = {}
@@ -44,7 +53,7 @@ class WorkQueue:
         if key not in self._wanted:
             self._wanted.add(key)
             if key not in self._in_hand:
-                self._ready.put_nowait(key)
+                self._lines[self._is_bulk(key)].put_nowait(key)
 
     def add_after(self, key: str, seconds: float) -> None:
         """Adds the key after a delay. If it already has a delay, the one that ends first applies."""
@@ -56,8 +65,8 @@ class WorkQueue:
             timer.cancel()
         self._timers[key] = due, self._clock.call_later(seconds, lambda: self.add(key))
 
-    async def take(self) -> str:
-        key = await self._ready.get()
+    async def take(self, *, bulk: bool = False) -> str:
+        key = await self._lines[bulk].get()
         self._wanted.remove(key)
         if not self._wanted:
             self._wanted.clear()  # Only this frees the table, which a whole fleet's keys have enlarged.
@@ -73,11 +82,14 @@ class WorkQueue:
         else:
             self._failures.pop(key, None)
         if key in self._wanted:
-            self._ready.put_nowait(key)
+            self._lines[self._is_bulk(key)].put_nowait(key)
 
 
 class Controller:
-    """Calls `reconcile` for each key that is added to `queue`. An exception is logged, and the key is retried."""
+    """Calls `reconcile` for each key that is added to `queue`. An exception is logged, and the key is retried.
+
+    Keys for which `is_bulk` is true have only the `bulk_workers`. So they delay no others, here or in the API server.
+    """
 
     def __init__(
         self,
@@ -85,27 +97,29 @@ class Controller:
         reconcile: Reconcile,
         *,
         workers: int = 1,
+        bulk_workers: int = 0,
+        is_bulk: Callable[[str], bool] = lambda _: False,
         max_backoff_seconds: float = 60,
         clock: Clock = SYSTEM_CLOCK,
     ) -> None:
-        self.queue = WorkQueue(max_backoff_seconds, clock)
+        self.queue = WorkQueue(max_backoff_seconds, clock, is_bulk)
         self._name = name
         self._reconcile = reconcile
-        self._workers = workers
+        self._workers, self._bulk_workers = workers, bulk_workers
         _depth.labels(name).set_function(self.queue.__len__)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            for _ in range(self._workers):
-                tasks.create_task(self._work())
+            for bulk in [False] * self._workers + [True] * self._bulk_workers:
+                tasks.create_task(self._work(bulk))
 
-    async def _work(self) -> None:
+    async def _work(self, bulk: bool) -> None:
         worker = asyncio.current_task()
         assert worker
         duration = _duration.labels(self._name)
         # An error in a reconcile's clean-up replaces the CancelledError, and must not keep the worker alive.
         while not worker.cancelling():
-            key = await self.queue.take()
+            key = await self.queue.take(bulk=bulk)
             try:
                 with duration.time(), span(self._name, key=key):
                     again_in = await self._reconcile(key)

@@ -42,6 +42,8 @@ from gpufleet.support.backoff import backoff_seconds
 from gpufleet.vendors.registry import gpu_node_of
 
 WORKERS = 32
+# A wave brings hundreds of holds at once. With more workers, their requests would delay those of repairs.
+ROLLOUT_WORKERS = 4
 # A change of blockers alone is written once it has lasted this long.
 DETAIL_DELAY_SECONDS = 3
 # Jobs and the pods of a lease are read, not watched. Such a pod's end is seen at once anyway, as it ends the lease.
@@ -83,7 +85,13 @@ class HoldController:
         self._fleet = fleet
         self._namespace = namespace
         self._controller = Controller(
-            "holds", self._reconcile, workers=WORKERS, max_backoff_seconds=15, clock=self._clock
+            "holds",
+            self._reconcile,
+            workers=WORKERS,
+            bulk_workers=ROLLOUT_WORKERS,
+            is_bulk=self._has_only_rollouts,
+            max_backoff_seconds=15,
+            clock=self._clock,
         )
         self._wake = self._controller.queue.add
         self._budget = Budget(self._wake, self._clock.time)
@@ -96,6 +104,9 @@ class HoldController:
         self._memory: dict[str, _Memory] = {}
         for phase in HoldPhase:
             _holds.labels(phase).set_function(partial(self._count, phase))
+
+    def _has_only_rollouts(self, node: str) -> bool:
+        return {hold.spec.priority for hold in self._fleet.holds_by_node[node]} == {Priority.ROLLOUT}
 
     def _count(self, phase: HoldPhase) -> int:
         return sum((hold.status.phase or HoldPhase.QUEUED) is phase for hold in self._fleet.holds.all())

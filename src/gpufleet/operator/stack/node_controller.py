@@ -20,7 +20,8 @@ from gpufleet.operator.stack.node_view import NodeView
 from gpufleet.operator.stack.rollout import Gate, NodeSummary, summarize
 from gpufleet.operator.stack.upgrade import Decision, DecisionInput, PodQuery, decide
 
-WORKERS = 16
+# A wave changes hundreds of nodes at once. With more workers, their requests would delay those of repairs.
+WORKERS = 6
 POLL_SECONDS = 5
 # The more nodes wait for pods to end, the less often each one polls.
 POLLS_A_SECOND = 10
