@@ -1,5 +1,7 @@
 import asyncio
 
+from prometheus_client import REGISTRY
+
 from gpufleet.api.meta import Metadata
 from gpufleet.kube import client as client_module
 from gpufleet.kube.client import Client
@@ -34,11 +36,25 @@ async def test_it_pages_then_follows_changes_into_its_indexes(client, namespace,
     await informer.synced.wait()
     assert sum("limit" in query for query in queries) == 3
     assert [each.name for each in by_team["b"]] == ["m1", "m3"]
+    assert (informer.get(made[0].key), informer.get("another-namespace/m0")) == (made[0], None)
 
     await client.delete(made[1])
     await informer.catch_up(await client.patch(made[3], {"data": {"team": "c", "big": "x" * 900_000}}))
     assert changes[5:] == [("m1", None), ("m3", "m3")]
     assert (sorted(by_team), by_team["b"], len(by_team["c"][0].data["big"])) == (["a", "c"], [], 900_000)
+
+
+async def test_it_exports_no_time_of_contact_before_the_first(client):
+    class Unwatched(ConfigMap, kw_only=True):
+        KIND = ConfigMap.KIND._replace(name="Unwatched")
+
+    def last_contact():
+        return REGISTRY.get_sample_value("gpufleet_watch_last_contact_timestamp_seconds", {"kind": "Unwatched"})
+
+    informer = Informer(client, Unwatched, "default")
+    assert last_contact() is None
+    await informer._list()
+    assert last_contact()
 
 
 async def test_a_relist_lets_go_of_changed_objects_page_by_page(client, namespace, config_map, monkeypatch):

@@ -85,3 +85,20 @@ async def test_a_delay_follows_the_clock_that_the_queue_was_given():
     assert len(queue) == 0
     clock.skip(3600)
     assert await queue.take() == "later"
+
+
+async def test_bulk_keys_have_their_own_workers_and_delay_no_other(background):
+    started, finish = [], asyncio.Event()
+
+    async def reconcile(key):
+        started.append(key)
+        await finish.wait()
+
+    controller = Controller("test", reconcile, workers=3, bulk_workers=2, is_bulk=lambda key: key.startswith("wave"))
+    for key in ("wave-1", "wave-2", "wave-3", "repair"):
+        controller.queue.add(key)
+    background(controller.run())
+    await eventually(lambda: len(started) >= 3)
+    assert sorted(started) == ["repair", "wave-1", "wave-2"]
+    finish.set()
+    await eventually(lambda: "wave-3" in started)
