@@ -2,6 +2,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from gpufleet.api.checks import RUN_LABEL
 from gpufleet.api.nodehold import NodeHold
 from gpufleet.node.dra import protocol
 from tests.support import unique
@@ -167,6 +168,22 @@ async def test_neighbours_are_still_watched_and_keep_a_generated_spec_through_a_
     with rig.machine.editing() as state:
         state.cards[2].on_bus = False
     await rig.offers(3)
+
+
+@pytest.mark.parametrize("generates_specs", [False, True])
+async def test_the_claim_of_an_active_check_is_prepared_after_a_restart(make_rig, client, generates_specs):
+    rig = await make_rig(*["h100"] * 3)
+    if generates_specs:
+        (rig.cdi_dir / "nvidia.yaml").unlink()
+    await rig.start()
+    labels = {"metadata": {"labels": {RUN_LABEL: "run"}}}
+    await client.patch(await hold_gpu(rig, 0, "Ready"), labels)
+    await hold_gpu(rig, 1, "Ready")
+    claims = [await client.patch(await rig.claim(index), labels) for index in (0, 1)]
+    await rig.restart()
+    await rig.offers(2)
+    assert not (await rig.prepare(claims[0])).error
+    assert "is not ready" in (await rig.prepare(claims[1])).error
 
 
 async def test_a_check_clears_need_of_replacement_only_after_a_reboot_without_it(rig):

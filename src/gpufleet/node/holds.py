@@ -11,6 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from gpufleet.api.checks import RUN_LABEL
 from gpufleet.api.gpunode import GPU, CheckResult, Holder, HoldReport, Incident
 from gpufleet.api.nodehold import Check, HoldPhase, NodeHold, Scope, Treatment
 from gpufleet.fleet.serving import read_use
@@ -57,6 +58,8 @@ class HoldResponder:
         """Fences the held GPUs at once. A released GPU returns only later, after a fresh reading."""
         holds = self._active_holds()
         self._survey.withdrawn = self._addresses(lambda gpu: any(hold.withdraws(gpu) for hold in holds))
+        tests = [hold for hold in holds if hold.ready and RUN_LABEL in hold.metadata.labels]
+        self._survey.under_test = self._addresses(lambda gpu: any(hold.targets(gpu) for hold in tests))
         if self._survey.withdrawn - self._inventory.held:
             self._inventory.held |= self._survey.withdrawn
             self._inventory.changed()

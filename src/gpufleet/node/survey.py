@@ -40,6 +40,8 @@ class Survey:
         self.software = {vendor: _software_of(vendor, context, state_dir) for vendor in VENDORS}
         # The GPUs that holds have withdrawn. They are not opened, and their absence is no incident.
         self.withdrawn: frozenset[str] = frozenset()
+        # Those of them whose active check may open them now.
+        self.under_test: frozenset[str] = frozenset()
         # The GPUs that were missing from the last reading of them.
         self.missing: set[str] = set()
         self._context = context
@@ -71,10 +73,13 @@ class Survey:
         }
 
     async def refresh(self, checking: Collection[str] = ()) -> None:
-        """Reads the GPUs. Of the withdrawn ones, it reads only those in `checking`."""
+        """Reads the GPUs. Of the withdrawn ones, it reads only those in `checking`, and those that a test needs."""
         async with self._turn:
             await self._scan()
-            cards, left_alone = self._inventory.cards, self.withdrawn - set(checking)
+            cards = self._inventory.cards
+            # After a restart of this process, the test's claim cannot be prepared until its GPUs have been read.
+            needed = {address for address in self.under_test & cards.keys() if not cards[address].injections}
+            left_alone = self.withdrawn - set(checking) - needed
             readings = await self._read([card for address, card in cards.items() if address not in left_alone])
             for address, vendor in self._probe.listed.items():
                 if address not in cards:
