@@ -1,5 +1,6 @@
 """What must be true all through a run. Each check is a pure function from the evidence to its violations."""
 
+import re
 from collections import Counter, defaultdict
 from datetime import datetime
 from itertools import combinations, product
@@ -8,6 +9,8 @@ from gpufleet.api.names import HELD_TAINT, device_name
 from tests.chaos import long_checks
 from tests.chaos.api import NAMESPACE
 from tests.chaos.evidence import WHOLE, dig
+
+_MIG_STEP = re.compile(r"mig-mode |(create|destroy)-(gpu|compute)-instance ")
 
 
 def one_owner(evidence):
@@ -20,7 +23,7 @@ def one_owner(evidence):
         first = {}
         for beat in beats:
             for action in evidence.actions[node][first.setdefault(beat.start, beat).actions : beat.actions]:
-                if action == f"reset {beat.pci}" or action.startswith("load"):
+                if action == f"reset {beat.pci}" or action.startswith("load") or _changes_mig_mode(action, beat.pci):
                     yield f"{node} did `{action}` while {beat.pod} had GPU {beat.pci}"
 
 
@@ -55,7 +58,8 @@ def windows_hold(evidence):
 def no_action_twice(evidence):
     """The hardware is put through no more than was called for, and no Job or drain is repeated."""
     for node, done in _done(evidence).items():
-        surplus = done - evidence.called_for[node]
+        # Claims make and remove MIG instances. `shares_fit` and the search for leftovers judge those.
+        surplus = done - evidence.called_for[node] - Counter({it: done[it] for it in done if _MIG_STEP.match(it)})
         # Each boot loads whichever driver the node has by then.
         loads = {action: count for action, count in surplus.items() if action.startswith("load")}
         if sum(loads.values()) <= evidence.called_for[node]["reboot"]:
@@ -177,6 +181,10 @@ def _done(evidence):
     for change in evidence.of("Node"):
         boots[change.name].add(dig(change.object, "status.nodeInfo.bootID"))
     return {node: Counter(it + ["reboot"] * (len(boots[node]) - 1)) for node, it in evidence.actions.items()}
+
+
+def _changes_mig_mode(action, pci):
+    return action.startswith("mig-mode") and action.endswith(pci)
 
 
 def _is_users_pod(change):

@@ -192,6 +192,11 @@ def test_an_action_that_nothing_called_for(run, action):
     assert checks.violations(run) == [f"n1 did `{action}` 1 more often than was called for"]
 
 
+def test_claims_may_change_the_mig_mode_and_instances_of_an_unused_gpu(run):
+    run.actions["n1"] += [f"mig-mode 1 {FIRST}", f"create-gpu-instance {FIRST}", f"destroy-compute-instance {FIRST}"]
+    assert checks.violations(run) == []
+
+
 def test_a_reboot_loads_the_driver_once_and_is_not_repeated(run):
     run.called_for["n2"]["reboot"] = 1
     run.actions["n2"].append("load 2")
