@@ -28,14 +28,26 @@ def one_owner(evidence):
 
 
 def budget_holds(evidence):
-    """A node counts while it is closed, has a charged hold, or has a hold that a pod was evicted for."""
-    costly = set()
-    for change, objects, reasons in _with_evictions(evidence, "Node"):
+    """A node counts while it is closed, has a charged hold, or has a hold that a pod was evicted for.
+
+    Closing a node costs nothing if none of its GPUs could work when the hold was admitted.
+    """
+    costly, free, closed_for_free = set(), set(), {}
+    for change, objects, reasons in _with_evictions(evidence, "Node", "GPUNode"):
         costly.update(reasons or ())
+        useless = {each["metadata"]["name"] for each in objects["GPUNode"].values() if _has_no_working_gpu(each)}
+        closing = defaultdict(set)
+        for uid, hold in objects["NodeHold"].items():
+            if dig(hold, "status.phase") not in ("Draining", "Ready"):
+                free |= {uid} if hold["spec"]["node"] in useless else set()
+            elif dig(hold, "status.scope", hold["spec"]["scope"]) != "Devices":
+                closing[hold["spec"]["node"]].add(uid)
+        closed_for_free |= {name: uids <= free for name, uids in closing.items()}
         out = {
             node["metadata"]["name"]
             for node in objects["Node"].values()
             if any(taint["key"] == HELD_TAINT for taint in dig(node, "spec.taints", ()))
+            if not closed_for_free.get(node["metadata"]["name"])
         }
         holds = objects["NodeHold"].items()
         out |= {hold["spec"]["node"] for uid, hold in holds if uid in costly or dig(hold, "status.charged")}
@@ -181,6 +193,12 @@ def _done(evidence):
     for change in evidence.of("Node"):
         boots[change.name].add(dig(change.object, "status.nodeInfo.bootID"))
     return {node: Counter(it + ["reboot"] * (len(boots[node]) - 1)) for node, it in evidence.actions.items()}
+
+
+def _has_no_working_gpu(gpu_node):
+    untested = {request["pci"] for request in dig(gpu_node, "status.checks.requests", ())}
+    gpus = dig(gpu_node, "status.gpus", ())
+    return gpus and all(gpu["health"] in ("Unhealthy", "Degraded") or gpu["pci"] in untested for gpu in gpus)
 
 
 def _changes_mig_mode(action, pci):

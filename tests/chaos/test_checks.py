@@ -192,6 +192,15 @@ def test_an_action_that_nothing_called_for(run, action):
     assert checks.violations(run) == [f"n1 did `{action}` 1 more often than was called for"]
 
 
+@pytest.mark.parametrize(("untested", "violations"), [([SECOND], 0), ([], 1)])
+def test_only_a_node_without_a_working_gpu_is_closed_for_free(run, untested, violations):
+    gpus = [{"pci": FIRST, "health": "Unhealthy"}, {"pci": SECOND, "health": "Healthy"}]
+    happen(run, item("GPUNode", "n1", status={"gpus": gpus, "checks": {"requests": [{"pci": it} for it in untested]}}))
+    happen(run, *(hold("h", "n1", scope="Close", phase=phase) for phase in ("Queued", "Ready")))
+    happen(run, node("n1", HELD_TAINT), hold("other", "n2", FIRST, charged=True))
+    assert len(checks.violations(run)) == violations
+
+
 def test_claims_may_change_the_mig_mode_and_instances_of_an_unused_gpu(run):
     run.actions["n1"] += [f"mig-mode 1 {FIRST}", f"create-gpu-instance {FIRST}", f"destroy-compute-instance {FIRST}"]
     assert checks.violations(run) == []
