@@ -4,9 +4,11 @@ The API cannot tell. A pod that is deleted by force leaves it at once, and pods 
 gave them after that allocator has gone.
 """
 
+import os
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import msgspec
@@ -60,13 +62,19 @@ def vendor_use(host: Path, kubelet_dir: Path, gpu_resources: Sequence[str] = ())
     return ""
 
 
+@cache
+def _device_checkpoint(host: Path) -> Path:
+    """The kubelet's directory is often an absolute link to another disk. It cannot move while the kubelet runs."""
+    machine, (directory, _, name) = Host(host), DEVICE_CHECKPOINT.rpartition("/")
+    return machine.mounted(machine.locate(directory) or directory) / name
+
+
 def _plugin_pods(host: Path, gpu_resources: Sequence[str]) -> dict[str, str]:
     """Returns the GPU resource that a device plugin gave each pod, by the pod's UID."""
-    machine = Host(host)
-    # The kubelet's directory is often an absolute link to another disk.
-    if not (file := machine.locate(DEVICE_CHECKPOINT)):
+    file = _device_checkpoint(host)
+    if not os.access(file, os.F_OK):
         return {}
-    checkpoint = msgspec.json.decode(machine.mounted(file).read_bytes(), type=_Checkpoint)
+    checkpoint = msgspec.json.decode(file.read_bytes(), type=_Checkpoint)
     return {
         entry.pod: entry.resource
         for entry in checkpoint.data.pod_device_entries or ()

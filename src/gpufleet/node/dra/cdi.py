@@ -1,6 +1,6 @@
 """One CDI spec for each prepared claim. It tells the container runtime what to put into containers."""
 
-import contextlib
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -42,10 +42,9 @@ class ClaimSpecs:
             ],
         }
         content, path = msgspec.json.encode(spec), self._path(claim_uid)
-        with contextlib.suppress(FileNotFoundError):
-            if path.read_bytes() == content:
-                return
-        replace_file(path, content)
+        # Asking first is faster than the exception, and a new claim has no file.
+        if not (os.access(path, os.F_OK) and path.read_bytes() == content):
+            replace_file(path, content)
 
     def remove(self, claim_uid: str) -> None:
         self._path(claim_uid).unlink(missing_ok=True)
