@@ -20,6 +20,7 @@ from gpufleet.pool.registry import fetch_installer
 from gpufleet.support.http import HttpClient, shown_url
 from gpufleet.support.state_files import (
     NewerFormatError,
+    prepare_directory,
     read_versioned,
     replacing,
     write_versioned,
@@ -89,7 +90,7 @@ class Libraries:
     def __init__(
         self, directory: Path, http: HttpClient, pins: tuple[Pin, ...], installer_url: str = "", base_url: str = ""
     ) -> None:
-        directory.mkdir(parents=True, exist_ok=True)
+        prepare_directory(directory, "*")
         self._directory, self._http, self._pins = directory, http, pins
         self._source = (installer_url, base_url)
         self._follows_installer = bool(installer_url and not pins)
