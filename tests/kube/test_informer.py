@@ -141,14 +141,15 @@ async def test_a_rotated_token_is_read_again(control_plane, client, namespace, c
 
     rotate_to("first")
     kubeconfig = write_kubeconfig(control_plane, tmp_path / "config", user={"tokenFile": str(tmp_path / "token")})
+    without_user = write_kubeconfig(control_plane, tmp_path / "other", user={"token": "none"})
     async with Client("tests", kubeconfig) as reader:
         informer = Informer(reader, ConfigMap, namespace, idle_seconds=1)
         background(informer.run())
         await informer.synced.wait()
-        first = reader._credentials
+        first = f"--token={(tmp_path / 'token').read_text().strip()}"
         rotate_to("second")
         kubectl(*admin, "delete", "secret", "first")
-        await eventually(lambda: reader._credentials is not first)
+        await eventually(lambda: "logged in" in kubectl(without_user, first, "get", "cm", check=False).stderr)
         await client.create(ConfigMap, config_map("after"))
         await eventually(lambda: names(informer) == ["after"])
 

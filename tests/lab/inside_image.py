@@ -6,6 +6,7 @@ import json
 import os
 import pkgutil
 import platform
+import sys
 import zoneinfo
 from datetime import UTC, datetime
 from pathlib import Path
@@ -19,9 +20,10 @@ from gpufleet.kube.credentials import load_credentials
 from gpufleet.operator.disruption.windows import Schedule
 
 ISSUED = {"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": {"token": "plugin"}}
+PRINT_ISSUED = ["-c", f"print({json.dumps(ISSUED)!r})"]
 USERS = {
     "token": {"token": "static"},
-    "plugin": {"exec": {"apiVersion": ISSUED["apiVersion"], "command": "echo", "args": [json.dumps(ISSUED)]}},
+    "plugin": {"exec": {"apiVersion": ISSUED["apiVersion"], "command": sys.executable, "args": PRINT_ISSUED}},
     # The token's payload is {}, so it never expires and no issuer is asked.
     "oidc": {"auth-provider": {"name": "oidc", "config": {"id-token": "e30.e30.e30"}}},
 }

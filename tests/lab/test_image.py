@@ -45,6 +45,10 @@ class Image:
         self.root.mkdir()
         for layer in manifest["layers"]:
             subprocess.run(["tar", "-xf", self._blob(layer), "-C", self.root], check=True)
+        # A container runtime provides it, and a credential plugin gets it as its input.
+        (null := self.root / "dev/null").parent.mkdir(exist_ok=True)
+        null.touch()
+        null.chmod(0o666)
 
     def _blob(self, descriptor):
         return self.layout / "blobs" / descriptor["digest"].replace(":", "/")

@@ -75,7 +75,7 @@ def lab():
 def install_behind_oauth2_proxy(lab, port, directory):
     """Installs the example. A password file takes the place of the identity provider, which is never asked."""
     program = conda.environment("oauth2-proxy", ["oauth2-proxy"], ["oauth2-proxy"]) / "bin/oauth2-proxy"
-    users = f"ann:{{SHA}}{base64.b64encode(hashlib.sha1(b'secret').digest()).decode()}\n"
+    users = f"viewer:{{SHA}}{base64.b64encode(hashlib.sha1(b'secret').digest()).decode()}\n"
     # The program needs no library, but it does need the loader, which busybox lacks.
     loader = Path(re.search(rb"/lib\w*/ld-linux[-.\w]+", binary := program.read_bytes())[0].decode())
     lab.push_image("oauth2-proxy", {"/oauth2-proxy": binary, str(loader): loader.read_bytes(), "/users": users})
@@ -129,7 +129,7 @@ async def test_a_team_shares_a_link_and_nobody_gets_past_the_proxy(lab, tmp_path
         wait_for("the tunnel", lambda: listens(port), needs=[tunnel])
         link = f"http://127.0.0.1:{port}/fleet?why=node/n1"
         async with chromium(tmp_path) as browser, opened(browser, link) as page:
-            await page.locator("[name=username]").fill("ann")
+            await page.locator("[name=username]").fill("viewer")
             await page.locator("[name=password]").fill("secret")
             await page.locator("[name=password]").press("Enter")
             await expect(page.locator("#connection")).to_have_text("Live")

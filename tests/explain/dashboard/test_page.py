@@ -525,7 +525,7 @@ async def test_degraded_parts_jobs_in_the_way_and_windows_come_and_go(browser, l
         await expect(page.locator("#jobs b")).to_have_text(["stays", "waits"])
         await expect(page.locator("#jobs .badge")).to_have_text(["Blocks", "Wave 1"])
         await expect(page.locator("#windows .badge")).to_have_text(["Open", "Open", "Closed"])
-        await expect(page.locator("#windows .entry").first).to_contain_text(re.compile("No end.*for 2 h 30 min"))
+        await expect(page.locator("#windows .entry").first).to_contain_text(re.compile("Open now.*for 2 h 30 min"))
         await expect(page.locator("#windows .when").first).to_have_text(re.compile(r"closes in 2\d min"))
         for panel in ("#degraded", "#jobs"):
             await expect(page.locator(panel)).to_contain_text(MARKUP)

@@ -123,10 +123,10 @@ async def test_case_23_finished_operand_pods_are_not_cached_and_the_rest_share_w
     for name in ("listed", "failed", "fails-later"):
         await start(name)
     await finish("failed", "Failed")
-    world = StackContext(Mock(client=client), None, namespace, None)
+    world = StackContext(Mock(client=client), Mock(nodes={}), namespace, None)
     watch = asyncio.create_task(world.pods.run())
     try:
-        await world.pods.synced.wait()
+        await eventually(world.pods.synced.is_set)
         assert sorted(world.pods_by_node) == ["fails-later", "listed"]
         await finish("fails-later", "Succeeded")
         await start("watched")
@@ -146,7 +146,8 @@ async def test_pods_are_watched_only_while_a_rollout_asks_and_only_their_jobs_ar
     trainer = await client.create(Pod, trainer)
     await client.create(Pod, objects.pod(f"{node}-web", node))
     process = Mock(client=client, clock=SYSTEM_CLOCK, spawn=lambda work: watches.append(asyncio.create_task(work)))
-    fleet = Mock(gpu_resources=(), policy=None, nodes=Mock(all=list))
+    empty = Mock(all=list)
+    fleet = Mock(gpu_resources=(), policy=None, nodes=empty, gpu_nodes=empty, slices=empty)
     placements = Placements(process, fleet, lambda rollout, _: woken.append(rollout))
     assert watches == [] and placements.batcher("gpus") is None
     placements.need("gpus", True)
@@ -178,7 +179,7 @@ async def test_in_a_large_cluster_pods_come_from_a_cache_that_is_as_new_as_etcd(
     node, queries = unique("busy"), spy_on_requests(client)
     users = [await client.create(Pod, objects.pod(f"{node}-{each}", node)) for each in "ab"]
     cache = Informer(client, Pod, "default", fields=f"spec.nodeName={node}")
-    picked, _ = await asyncio.gather(NodeController(Mock(client=client))._pods(node), cache._list())
+    picked, _ = await asyncio.gather(NodeController(Mock(client=client))._pods(node, ""), cache._list())
     assert picked == cache.all() == users
     versions = [int(each["resourceVersion"]) for each in queries if "fieldSelector" in each and "continue" not in each]
     assert len(versions) == 2
