@@ -1,10 +1,12 @@
 """The source of the release that users run, from this repository's history."""
 
 import io
+import shutil
 import subprocess
 import sysconfig
 import tarfile
 import venv
+from pathlib import Path
 
 RELEASE = "d3b7d8a"
 
@@ -23,4 +25,8 @@ def extract_release(repository, directory):
     venv.create(environment, symlinks=True)
     [site_packages] = environment.glob("lib/python*/site-packages")
     (site_packages / "release.pth").write_text(f"{directory / 'src'}\n{sysconfig.get_path('purelib')}\n")
+    # The release's lab builds its image from these requirements, and it needs one that gpufleet no longer has.
+    [installed] = Path(sysconfig.get_path("purelib")).glob("gpufleet-*.dist-info")
+    metadata = shutil.copytree(installed, site_packages / installed.name) / "METADATA"
+    metadata.write_text(metadata.read_text().replace("Requires-Dist:", "Requires-Dist: kubernetes\nRequires-Dist:", 1))
     return environment / "bin/python"
