@@ -124,6 +124,7 @@ async def test_a_team_shares_a_link_and_nobody_gets_past_the_proxy(lab, tmp_path
     await eventually(lambda: "403 Forbidden" in fetched(f"http://{service}:4180/fleet/api/why"))
 
     forward = ["-n", NAMESPACE, "port-forward", "service/gpufleet-dashboard", f"{port}:4180"]
+    forward.append(f"--cache-dir={tmp_path}/cache")
     tunnel = Child([programs.path("kubectl"), f"--kubeconfig={lab.kubeconfig}", *forward], tmp_path / "tunnel.log")
     try:
         wait_for("the tunnel", lambda: listens(port), needs=[tunnel])
