@@ -99,9 +99,6 @@ def remote_blockers(users: "Sequence[RemoteUser]", report: HoldReport | None) ->
 
 def read_use(directory: Path) -> PoolUse | None:
     """Returns what the gate last wrote, or None if nothing serves. A gate's own servers die with it."""
-    # Each prepare of a claim asks, and most nodes have never had a gate.
-    if not os.access(f"{directory}/{_LOCK}", os.F_OK):
-        return None
     try:
         with (directory / _LOCK).open("rb") as lock:
             running = not _try_lock(lock.fileno(), fcntl.LOCK_SH)
