@@ -49,26 +49,27 @@ _REFUSALS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 def decode(data: bytes | msgspec.Raw, cls: type[R]) -> R:
     """Returns `data` as a `cls`. Raises a FleetError only if it is not a JSON object."""
-    decoder, is_ours = _decoder(cls)  # type: ignore[arg-type]
-    try:
-        if not (is_ours and _EXTREME_YEAR.search(data)):
-            decoded: R = decoder.decode(data)
-            return decoded
-    except _REFUSALS:
-        pass
+    if (decoded := decode_if_regular(data, cls, cls)) is not None:
+        return decoded
     try:
         return _read_document(msgspec.json.decode(data, type=dict[str, Any]), cls)
     except _REFUSALS:
         return _read_document(_parse(bytes(data)), cls)
 
 
-def decode_if_regular(data: bytes, cls: type[R], has: type[Object]) -> R | None:
-    """Decodes a document that `has` objects of a type in one pass. Returns None if any of them needs `decode`."""
-    with suppress(*_REFUSALS):
-        if not (_decoder(has)[1] and _EXTREME_YEAR.search(data)):
-            decoded: R = _decoder(cls)[0].decode(data)  # type: ignore[arg-type]
-            return decoded
-    return None
+def decode_if_regular(data: bytes | msgspec.Raw, cls: type[R], item_type: type) -> R | None:
+    """Decodes in one call of msgspec, or returns None if a field needs more care.
+
+    `item_type` is the type of a list's items, or `cls` itself for a single object.
+    """
+    _, is_ours = _decoder(item_type)
+    if is_ours and _EXTREME_YEAR.search(data):
+        return None
+    try:
+        decoded: R = _decoder(cls)[0].decode(data)  # type: ignore[arg-type]
+    except _REFUSALS:
+        return None
+    return decoded
 
 
 def _read_document(document: dict[str, Any], cls: type[R]) -> R:
