@@ -18,7 +18,7 @@ from gpufleet.support.threads import detached
 
 
 class _Connection(HTTPConnection):
-    """Unlike HTTPSConnection, it can check the certificate against another name than the host's."""
+    """One connection to the API server. Unlike HTTPSConnection, it obeys a kubeconfig's `tls-server-name`."""
 
     def __init__(self, credentials: Credentials) -> None:
         self.credentials, self._server = credentials, urlsplit(credentials.server)

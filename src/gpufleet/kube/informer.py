@@ -251,7 +251,7 @@ class Informer(Generic[T]):
         self._advance(item.metadata.resource_version)
 
     def _key_of(self, item: T) -> str:
-        """Within one namespace the name is enough, and the object has that text already."""
+        """Returns the object's key in the cache. For one namespace that is its name, which saves a string."""
         return item.metadata.name if self._namespace else item.key
 
     def _decode(self, raw: msgspec.Raw) -> T:
@@ -279,7 +279,7 @@ class Informer(Generic[T]):
 
     @cached_property
     def _last_contact(self) -> Gauge:
-        """It is created at the first contact, since a value of 0 would look like a stale watch."""
+        """This kind's gauge. It is created at the first contact, since a value of 0 looks like a stale watch."""
         return _last_contact.labels(self.kind.name)
 
     def _advance(self, version: str) -> None:

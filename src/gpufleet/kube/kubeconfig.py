@@ -103,7 +103,7 @@ class ChosenContext:
 
 
 class _Loader(yaml.CSafeLoader):
-    """Like kubectl, it takes a date for text, and a null for a field that is left out."""
+    """A YAML loader that follows kubectl: a date stays text, and a field that is null counts as absent."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         return {key: value for key, value in super().construct_mapping(node, deep).items() if value is not None}

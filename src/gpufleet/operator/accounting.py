@@ -107,7 +107,7 @@ class AccountingMetrics(Collector):
         yield from (owned, lost, detected, last_open)
 
     def _is_in_full_service(self, node: Node, gpu_node: GPUNode) -> bool:
-        """Most nodes are, and a scrape pauses all controllers, so it spends little on them."""
+        """Whether the node has no loss or fault to export. Skipping such nodes keeps a scrape short."""
         name, status = node.name, gpu_node.status
         marked = node.spec.unschedulable or name in self._fleet.holds_by_node or name in self._detected
         return node.ready and not (marked or status.incidents or any(gpu.reason for gpu in status.gpus))

@@ -4,5 +4,5 @@ _UNITS = (("d", 86400), ("h", 3600), ("m", 60))
 
 
 def unit_for(seconds: float, at_least: int = 2) -> tuple[str, int]:
-    """Returns the largest unit of which `seconds` holds `at_least`, as its letter and its length in seconds."""
+    """Returns the largest unit that fits `at_least` times into `seconds`, such as ("h", 3600) for 7200."""
     return next(((unit, size) for unit, size in _UNITS if seconds >= at_least * size), ("s", 1))

@@ -59,7 +59,7 @@ async def read_idle(prometheus: Prometheus, statuses: Mapping[str, NodeStatus], 
 
 
 def _entry(namespace: str, pod: str, node: str, since: Mapping[str, float]) -> Entry:
-    """Its age is the time for which all of these GPUs have been idle."""
+    """Returns the page's entry for one pod. `since` has the time at which each of its idle GPUs became idle."""
     return Entry(
         panel="idle",
         name=f"{namespace}/{pod}/{node}",

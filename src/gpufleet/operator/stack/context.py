@@ -57,7 +57,7 @@ class StackContext:
             pod.spec.node_name = node.name
 
     def pods_of(self, stack: str) -> Iterator[OperandPod]:
-        """Goes through all operands. An index would cost memory all the time, for what only a removal needs."""
+        """Finds a stack's pods by searching all operands. Only removals ask, so an index is not worth its memory."""
         return (pod for pod in self.pods.all() if pod.metadata.labels.stack == stack)
 
     def view(self, site: Site, node: Node) -> NodeView | None:
